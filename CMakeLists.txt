@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.22)
+project(shoal VERSION 0.1.0 LANGUAGES CXX)
+
+option(SHOAL_BUILD_TESTS "Build the C++ tests" OFF)
+option(SHOAL_BUILD_BENCHMARKS "Build the C++ benchmarks" OFF)
+option(SHOAL_BUILD_TORCH "Build the torch.distributed backend" OFF)
+set(SHOAL_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# Contraction would let the compiler round differently on each CPU.
+add_compile_options(-Wall -Wextra -ffp-contract=off)
+if(SHOAL_SANITIZE)
+  add_compile_options(-fsanitize=${SHOAL_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${SHOAL_SANITIZE})
+endif()
+
+find_package(fmt REQUIRED)
+find_package(hwy REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(shoal SHARED ${sources})
+add_library(shoal::shoal ALIAS shoal)
+target_compile_features(shoal PUBLIC cxx_std_20)
+target_compile_options(shoal PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)
+target_link_options(shoal PRIVATE LINKER:-Bsymbolic-functions)
+target_include_directories(shoal
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE src)
+target_link_libraries(shoal PRIVATE fmt::fmt hwy::hwy Threads::Threads)
+
+if(SKBUILD)
+  install(TARGETS shoal LIBRARY DESTINATION shoal)
+else()
+  include(cmake/install.cmake)
+endif()
+
+if(SHOAL_BUILD_TORCH)
+  add_subdirectory(bindings/torch)
+endif()
+if(SHOAL_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(SHOAL_BUILD_BENCHMARKS)
+  add_subdirectory(benchmarks)
+endif()

@@ -1,0 +1,4 @@
+#pragma once
+
+#include "shoal/communicator.h"
+#include "shoal/shared_buffer.h"
