@@ -1,0 +1,307 @@
+#include "kernels/reduce.h"
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/reduce.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "kernels/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::kernels::HWY_NAMESPACE {
+namespace {
+
+// An operation computes finish(combine(...combine(prepare(x0), prepare(x1))..., prepare(xn))).
+struct Operation {
+  template <class D>
+  HWY_INLINE hn::Vec<D> prepare(D, hn::Vec<D> v, std::size_t /*source*/) const {
+    return v;
+  }
+
+  template <class D>
+  HWY_INLINE hn::Vec<D> finish(D, hn::Vec<D> v) const {
+    return v;
+  }
+};
+
+struct Sum : Operation {
+  template <class V>
+  static HWY_INLINE V combine(V a, V b) {
+    return hn::Add(a, b);
+  }
+};
+
+struct PremultipliedSum : Sum {
+  template <class D>
+  HWY_INLINE hn::Vec<D> prepare(D d, hn::Vec<D> v, std::size_t source) const {
+    return hn::Mul(v, hn::Set(d, static_cast<hn::TFromD<D>>(factors[source])));
+  }
+
+  std::span<const double> factors;
+};
+
+template <class Lane>
+struct Mean : Sum {
+  explicit Mean(std::size_t sources)
+      : divisor(static_cast<Lane>(sources)),
+        reciprocal(1 / divisor),
+        reciprocal_is_exact(std::has_single_bit(sources)) {}
+
+  template <class D>
+  HWY_INLINE hn::Vec<D> finish(D d, hn::Vec<D> v) const {
+    if (reciprocal_is_exact) return hn::Mul(v, hn::Set(d, reciprocal));
+    return hn::Div(v, hn::Set(d, divisor));
+  }
+
+  Lane divisor;
+  Lane reciprocal;
+  bool reciprocal_is_exact;
+};
+
+struct Product : Operation {
+  template <class V>
+  static HWY_INLINE V combine(V a, V b) {
+    return hn::Mul(a, b);
+  }
+};
+
+// CPUs differ in what their min and max instructions do with NaN and with zeros of both signs.
+// Here NaN wins, and otherwise the earlier of two equal values.
+template <ReduceOp Op>
+struct Extreme : Operation {
+  template <class V>
+  static HWY_INLINE V combine(V a, V b) {
+    if constexpr (std::is_floating_point_v<hn::TFromV<V>>) {
+      const auto beats = Op == ReduceOp::min ? hn::Lt(b, a) : hn::Lt(a, b);
+      return hn::IfThenElse(hn::Or(beats, hn::IsNaN(b)), b, a);
+    } else {
+      return Op == ReduceOp::min ? hn::Min(a, b) : hn::Max(a, b);
+    }
+  }
+};
+
+template <ReduceOp Op>
+struct Bitwise : Operation {
+  template <class V>
+  static HWY_INLINE V combine(V a, V b) {
+    if constexpr (Op == ReduceOp::bit_and) return hn::And(a, b);
+    if constexpr (Op == ReduceOp::bit_or) return hn::Or(a, b);
+    return hn::Xor(a, b);
+  }
+};
+
+// Reduces as many whole blocks of `Vectors` vectors as lie between the byte offsets `at` and `end`,
+// and returns where it stopped. A block is read from all sources before any of it is stored, which
+// is what lets a destination be a source.
+template <class Format, std::size_t Vectors, class D, class Op>
+HWY_INLINE std::size_t fold_blocks(D d, Op op, const ReduceArgs& args, std::size_t at,
+                                   std::size_t end) {
+  // Copied because a store of bytes might change `args`, as far as the compiler knows.
+  const auto sources = args.sources;
+  const auto destinations = args.destinations;
+  constexpr std::size_t stride = hn::MaxLanes(D()) * Format::size;
+
+  for (; end - at >= Vectors * stride; at += Vectors * stride) {
+    hn::Vec<D> block[Vectors];
+    for (std::size_t i = 0; i < Vectors; ++i) {
+      block[i] = op.prepare(d, Format::load(d, sources[0] + at + i * stride), 0);
+    }
+    for (std::size_t source = 1; source < sources.size(); ++source) {
+      for (std::size_t i = 0; i < Vectors; ++i) {
+        const auto next = Format::load(d, sources[source] + at + i * stride);
+        block[i] = Op::combine(block[i], op.prepare(d, next, source));
+      }
+    }
+    for (auto& v : block) v = op.finish(d, v);
+    for (std::byte* destination : destinations) {
+      for (std::size_t i = 0; i < Vectors; ++i) {
+        Format::store(d, block[i], destination + at + i * stride);
+      }
+    }
+  }
+  return at;
+}
+
+std::size_t bytes_of(const ReduceArgs& args) {
+  return args.count * size_of(args.type);
+}
+
+// Counts in bytes, so `Format` may be narrower than args.type: a part of a complex number, or a
+// byte of an integer.
+template <class Format, class Op>
+HWY_NOINLINE void fold(Op op, const ReduceArgs& args) {
+  const hn::ScalableTag<typename Format::Lane> full;
+  const hn::CappedTag<typename Format::Lane, 1> single;
+  const std::size_t end = bytes_of(args);
+  std::size_t at = 0;
+  if constexpr (hn::MaxLanes(full) > 1) {
+    at = fold_blocks<Format, 4>(full, op, args, at, end);
+    at = fold_blocks<Format, 1>(full, op, args, at, end);
+  }
+  fold_blocks<Format, 1>(single, op, args, at, end);
+}
+
+// For what vector instructions do not cover: integers accumulate in the scalar type `Wide`.
+template <class T, class Wide, ReduceOp Op>
+HWY_NOINLINE void fold_scalars(const ReduceArgs& args) {
+  for (std::size_t at = 0; at < args.count * sizeof(T); at += sizeof(T)) {
+    T value{};
+    Wide total = Op == ReduceOp::product ? 1 : 0;
+    for (const std::byte* source : args.sources) {
+      std::memcpy(&value, source + at, sizeof value);
+      total = Op == ReduceOp::product ? total * value : total + value;
+    }
+    if constexpr (Op == ReduceOp::avg) total /= static_cast<Wide>(args.sources.size());
+    value = static_cast<T>(total);
+    for (std::byte* destination : args.destinations) {
+      std::memcpy(destination + at, &value, sizeof value);
+    }
+  }
+}
+
+template <class Format>
+HWY_NOINLINE void multiply_complex(const ReduceArgs& args) {
+  const hn::CappedTag<typename Format::Lane, 1> d;
+  const std::size_t end = bytes_of(args);
+  for (std::size_t at = 0; at < end; at += 2 * Format::size) {
+    auto real = Format::load(d, args.sources[0] + at);
+    auto imaginary = Format::load(d, args.sources[0] + at + Format::size);
+    for (const std::byte* source : args.sources.subspan(1)) {
+      const auto x = Format::load(d, source + at);
+      const auto y = Format::load(d, source + at + Format::size);
+      const auto next_real = hn::Sub(hn::Mul(real, x), hn::Mul(imaginary, y));
+      imaginary = hn::Add(hn::Mul(real, y), hn::Mul(imaginary, x));
+      real = next_real;
+    }
+    for (std::byte* destination : args.destinations) {
+      Format::store(d, real, destination + at);
+      Format::store(d, imaginary, destination + at + Format::size);
+    }
+  }
+}
+
+template <class Format>
+void reduce_bits(ReduceOp op, const ReduceArgs& args) {
+  if (op == ReduceOp::bit_and) return fold<Format>(Bitwise<ReduceOp::bit_and>(), args);
+  if (op == ReduceOp::bit_or) return fold<Format>(Bitwise<ReduceOp::bit_or>(), args);
+  fold<Format>(Bitwise<ReduceOp::bit_xor>(), args);
+}
+
+void reduce_booleans(const ReduceArgs& args) {
+  switch (args.op) {
+    case ReduceOp::sum:
+    case ReduceOp::max:
+      return reduce_bits<Boolean>(ReduceOp::bit_or, args);
+    case ReduceOp::product:
+    case ReduceOp::min:
+      return reduce_bits<Boolean>(ReduceOp::bit_and, args);
+    default:
+      return reduce_bits<Boolean>(args.op, args);
+  }
+}
+
+template <class T>
+void reduce_integers(const ReduceArgs& args) {
+  using Wrapping = std::make_unsigned_t<T>;
+  using ExactSum = std::conditional_t<sizeof(T) == 8, __int128_t, std::int64_t>;
+  switch (args.op) {
+    case ReduceOp::sum:
+      return fold<Native<Wrapping>>(Sum(), args);
+    case ReduceOp::avg:
+      return fold_scalars<T, ExactSum, ReduceOp::avg>(args);
+    case ReduceOp::product:
+      return fold_scalars<Wrapping, std::uint64_t, ReduceOp::product>(args);
+    case ReduceOp::min:
+      return fold<Native<T>>(Extreme<ReduceOp::min>(), args);
+    case ReduceOp::max:
+      return fold<Native<T>>(Extreme<ReduceOp::max>(), args);
+    default:
+      return reduce_bits<Native<std::uint8_t>>(args.op, args);
+  }
+}
+
+template <class Format>
+void reduce_reals(const ReduceArgs& args) {
+  switch (args.op) {
+    case ReduceOp::avg:
+      return fold<Format>(Mean<typename Format::Lane>(args.sources.size()), args);
+    case ReduceOp::premul_sum:
+      return fold<Format>(PremultipliedSum{{}, args.factors}, args);
+    case ReduceOp::product:
+      return fold<Format>(Product(), args);
+    case ReduceOp::min:
+      return fold<Format>(Extreme<ReduceOp::min>(), args);
+    case ReduceOp::max:
+      return fold<Format>(Extreme<ReduceOp::max>(), args);
+    default:
+      return fold<Format>(Sum(), args);
+  }
+}
+
+template <class Format>
+void reduce_complex(const ReduceArgs& args) {
+  if (args.op == ReduceOp::product) return multiply_complex<Format>(args);
+  reduce_reals<Format>(args);
+}
+
+void reduce(const ReduceArgs& args) {
+  switch (args.type) {
+    case DataType::boolean:
+      return reduce_booleans(args);
+    case DataType::uint8:
+      return reduce_integers<std::uint8_t>(args);
+    case DataType::int8:
+      return reduce_integers<std::int8_t>(args);
+    case DataType::uint16:
+      return reduce_integers<std::uint16_t>(args);
+    case DataType::int16:
+      return reduce_integers<std::int16_t>(args);
+    case DataType::uint32:
+      return reduce_integers<std::uint32_t>(args);
+    case DataType::int32:
+      return reduce_integers<std::int32_t>(args);
+    case DataType::uint64:
+      return reduce_integers<std::uint64_t>(args);
+    case DataType::int64:
+      return reduce_integers<std::int64_t>(args);
+    case DataType::float16:
+      return reduce_reals<Float16>(args);
+    case DataType::bfloat16:
+      return reduce_reals<BFloat16>(args);
+    case DataType::float32:
+      return reduce_reals<Native<float>>(args);
+    case DataType::float64:
+      return reduce_reals<Native<double>>(args);
+    case DataType::complex32:
+      return reduce_complex<Float16>(args);
+    case DataType::complex64:
+      return reduce_complex<Native<float>>(args);
+    case DataType::complex128:
+      return reduce_complex<Native<double>>(args);
+    default:
+      HWY_ABORT("shoal: no reduction is defined for data type %d", static_cast<int>(args.type));
+  }
+}
+
+}  // namespace
+}  // namespace shoal::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shoal::kernels {
+
+HWY_EXPORT(reduce);
+
+void reduce(const ReduceArgs& args) {
+  HWY_DYNAMIC_DISPATCH(reduce)(args);
+}
+
+}  // namespace shoal::kernels
+#endif
