@@ -63,11 +63,11 @@ HWY_INLINE hn::Vec<D> with_canonical_nans(D d, hn::Vec<D> v) {
   return hn::IfThenElse(hn::IsNaN(v), nan, v);
 }
 
-// Drops the low `Bits` bits, rounding to nearest even.
+// Adds what makes dropping the low `Bits` bits round to nearest even.
 template <int Bits, class D>
-HWY_INLINE hn::Vec<D> shift_right_rounded(D d, hn::Vec<D> v) {
+HWY_INLINE hn::Vec<D> round_at(D d, hn::Vec<D> v) {
   const auto odd = hn::And(hn::ShiftRight<Bits>(v), hn::Set(d, 1));
-  return hn::ShiftRight<Bits>(hn::Add(hn::Add(v, hn::Set(d, (1 << (Bits - 1)) - 1)), odd));
+  return hn::Add(hn::Add(v, hn::Set(d, (1 << (Bits - 1)) - 1)), odd);
 }
 
 // A type that the CPU computes in directly.
@@ -106,13 +106,38 @@ struct BFloat16 {
     return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<D>(), bits)));
   }
 
-  // Highway's own DemoteTo truncates in some versions.
   template <class D>
   static HWY_INLINE void store(D d, hn::Vec<D> v, std::byte* to) {
-    const hn::RebindToUnsigned<D> u32;
     const hn::Rebind<std::uint16_t, D> u16;
-    const auto bits = shift_right_rounded<16>(u32, hn::BitCast(u32, with_canonical_nans(d, v)));
-    store_bits(u16, hn::DemoteTo(u16, hn::BitCast(hn::RebindToSigned<D>(), bits)), to);
+    const auto bits = hn::BitCast(hn::RebindToSigned<D>(), hn::ShiftRight<16>(rounded(d, v)));
+    store_bits(u16, hn::DemoteTo(u16, bits), to);
+  }
+
+  // Twice the elements, dealt to two vectors in turn. This takes no shuffles, so it is quicker
+  // wherever the order of the lanes does not matter.
+  template <class D>
+  static HWY_INLINE void load_dealt(D d, const std::byte* from, hn::Vec<D>& low, hn::Vec<D>& high) {
+    const hn::RebindToUnsigned<D> u32;
+    const auto pairs = load_bits(u32, from);
+    low = hn::BitCast(d, hn::ShiftLeft<16>(pairs));
+    high = hn::BitCast(d, hn::And(pairs, hn::Set(u32, high_half)));
+  }
+
+  template <class D>
+  static HWY_INLINE void store_dealt(D d, hn::Vec<D> low, hn::Vec<D> high, std::byte* to) {
+    const hn::RebindToUnsigned<D> u32;
+    const auto high_bits = hn::And(rounded(d, high), hn::Set(u32, high_half));
+    store_bits(u32, hn::Or(high_bits, hn::ShiftRight<16>(rounded(d, low))), to);
+  }
+
+ private:
+  static constexpr std::uint32_t high_half = 0xffff0000;
+
+  // The result is the high half of each lane. Highway's own DemoteTo truncates in some versions.
+  template <class D>
+  static HWY_INLINE hn::Vec<hn::RebindToUnsigned<D>> rounded(D d, hn::Vec<D> v) {
+    const hn::RebindToUnsigned<D> u32;
+    return round_at<16>(u32, hn::BitCast(u32, with_canonical_nans(d, v)));
   }
 };
 
@@ -180,8 +205,8 @@ struct Float16 {
     const auto magnitude = hn::Abs(v);
 
     const auto rebiased = hn::Sub(hn::BitCast(i32, magnitude), hn::Set(i32, bias_difference));
-    const auto normal =
-        hn::Min(shift_right_rounded<dropped_bits>(i32, rebiased), hn::Set(i32, infinity));
+    const auto normal = hn::Min(hn::ShiftRight<dropped_bits>(round_at<dropped_bits>(i32, rebiased)),
+                                hn::Set(i32, infinity));
     // Floats just above 0.5 are 2^-24 apart, as float16's subnormals are, so the addition rounds.
     const auto half = hn::Set(d, 0.5f);
     const auto subnormal =

@@ -97,34 +97,62 @@ struct Bitwise : Operation {
   }
 };
 
-// Reduces as many whole blocks of `Vectors` vectors as lie between the byte offsets `at` and `end`,
-// and returns where it stopped. A block is read from all sources before any of it is stored, which
-// is what lets a destination be a source.
+// Vectors that are reduced side by side, with the elements in whatever order is quickest.
+template <class Format, class D, std::size_t Vectors>
+struct Block {
+  static constexpr std::size_t stride = hn::MaxLanes(D()) * Format::size;
+  static constexpr std::size_t bytes = Vectors * stride;
+  static constexpr bool dealt = std::is_same_v<Format, BFloat16> && Vectors % 2 == 0;
+  static constexpr std::size_t step = dealt ? 2 : 1;
+
+  HWY_INLINE explicit Block(const std::byte* from) {
+    // Left as a loop, this becomes a memcpy through the stack under GCC.
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < Vectors; i += step) {
+      if constexpr (dealt) {
+        Format::load_dealt(D(), from + i * stride, vectors[i], vectors[i + 1]);
+      } else {
+        vectors[i] = Format::load(D(), from + i * stride);
+      }
+    }
+  }
+
+  HWY_INLINE void store(std::byte* to) const {
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < Vectors; i += step) {
+      if constexpr (dealt) {
+        Format::store_dealt(D(), vectors[i], vectors[i + 1], to + i * stride);
+      } else {
+        Format::store(D(), vectors[i], to + i * stride);
+      }
+    }
+  }
+
+  hn::Vec<D> vectors[Vectors];
+};
+
+// Reduces as many whole blocks as lie between the byte offsets `at` and `end`, and returns where it
+// stopped. A block is read from all sources before any of it is stored, which is what lets a
+// destination be a source.
 template <class Format, std::size_t Vectors, class D, class Op>
 HWY_INLINE std::size_t fold_blocks(D d, Op op, const ReduceArgs& args, std::size_t at,
                                    std::size_t end) {
+  using Elements = Block<Format, D, Vectors>;
   // Copied because a store of bytes might change `args`, as far as the compiler knows.
   const auto sources = args.sources;
   const auto destinations = args.destinations;
-  constexpr std::size_t stride = hn::MaxLanes(D()) * Format::size;
 
-  for (; end - at >= Vectors * stride; at += Vectors * stride) {
-    hn::Vec<D> block[Vectors];
-    for (std::size_t i = 0; i < Vectors; ++i) {
-      block[i] = op.prepare(d, Format::load(d, sources[0] + at + i * stride), 0);
-    }
+  for (; end - at >= Elements::bytes; at += Elements::bytes) {
+    Elements total(sources[0] + at);
+    for (auto& v : total.vectors) v = op.prepare(d, v, 0);
     for (std::size_t source = 1; source < sources.size(); ++source) {
+      const Elements next(sources[source] + at);
       for (std::size_t i = 0; i < Vectors; ++i) {
-        const auto next = Format::load(d, sources[source] + at + i * stride);
-        block[i] = Op::combine(block[i], op.prepare(d, next, source));
+        total.vectors[i] = Op::combine(total.vectors[i], op.prepare(d, next.vectors[i], source));
       }
     }
-    for (auto& v : block) v = op.finish(d, v);
-    for (std::byte* destination : destinations) {
-      for (std::size_t i = 0; i < Vectors; ++i) {
-        Format::store(d, block[i], destination + at + i * stride);
-      }
-    }
+    for (auto& v : total.vectors) v = op.finish(d, v);
+    for (std::byte* destination : destinations) total.store(destination + at);
   }
   return at;
 }
