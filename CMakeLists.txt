@@ -19,6 +19,8 @@ add_compile_options(-Wall -Wextra -ffp-contract=off)
 if(SHOAL_SANITIZE)
   add_compile_options(-fsanitize=${SHOAL_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${SHOAL_SANITIZE})
+  # The fences order futex wake-ups, which TSan need not follow.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
 
 find_package(fmt REQUIRED)
@@ -29,6 +31,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(shoal SHARED ${sources})
 add_library(shoal::shoal ALIAS shoal)
 target_compile_features(shoal PUBLIC cxx_std_20)
+target_compile_definitions(shoal PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 target_compile_options(shoal PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)
 target_link_options(shoal PRIVATE LINKER:-Bsymbolic-functions)
 target_include_directories(shoal

@@ -29,8 +29,8 @@ struct GroupOptions {
   /// How long a rank waits for a live peer, both while the group forms and in each call.
   std::chrono::milliseconds timeout = std::chrono::minutes(30);
 
-  /// Called on a waiting caller's thread about 20 times a second and after each signal. To end
-  /// the wait, throw: the exception reaches the caller, and the group fails.
+  /// Called on a waiting caller's thread about 20 times a second. To end the wait, throw: the
+  /// exception reaches the caller, and the group fails.
   std::function<void()> check_interrupt;
 
   /// For a group made from members of another: that group, and each member's rank in it. Forming
@@ -59,6 +59,8 @@ struct JobOptions {
 class Communicator {
  public:
   using Job = std::function<void(Communicator&)>;
+
+  static constexpr std::chrono::seconds default_grace{10};
 
   /// Forms a group. Returns when all `size` ranks, processes or threads, have joined.
   Communicator(Store& store, int rank, int size, GroupOptions options = {});
@@ -137,7 +139,10 @@ class Communicator {
   void abort(const std::string& reason);
 
   /// Leaves the group. Unfinished jobs and sends get `grace` to finish, and are then cancelled.
-  void close(std::chrono::milliseconds grace = std::chrono::seconds(10));
+  void close(std::chrono::milliseconds grace = default_grace);
+
+  /// Closes every group of this process. Runs by itself at exit().
+  static void close_all(std::chrono::milliseconds grace = default_grace);
 
  private:
   friend class Group;

@@ -62,8 +62,8 @@ std::string_view name_of(DataType type);
 /// The C++ types that have a DataType. For the others, give Input and Output the type by hand.
 template <class T>
 concept Element = (std::is_integral_v<T> && sizeof(T) <= 8) || std::is_same_v<T, float> ||
-    std::is_same_v<T, double> || std::is_same_v<T, std::complex<float>> ||
-    std::is_same_v<T, std::complex<double>> || std::is_same_v<T, std::byte>;
+                  std::is_same_v<T, double> || std::is_same_v<T, std::complex<float>> ||
+                  std::is_same_v<T, std::complex<double>> || std::is_same_v<T, std::byte>;
 
 template <Element T>
 constexpr DataType data_type_of() {

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+
+namespace shoal {
+
+using Clock = std::chrono::steady_clock;
+using Milliseconds = std::chrono::milliseconds;
+
+// How often a sleeping wait looks for dead peers, its timeout and interrupts.
+inline constexpr Milliseconds patrol_interval{50};
+
+// Users spell "never" as the largest duration, which would overflow the clock.
+inline Clock::time_point deadline_after(Milliseconds timeout) {
+  return Clock::now() + std::min<Milliseconds>(timeout, std::chrono::years(100));
+}
+
+inline double seconds_in(Milliseconds duration) {
+  return std::chrono::duration<double>(duration).count();
+}
+
+}  // namespace shoal

@@ -1,0 +1,97 @@
+#include "collectives/call.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "base/numbers.h"
+
+namespace shoal {
+namespace {
+
+std::uint64_t hash_piece(std::uint64_t sender, std::uint64_t receiver, std::uint64_t count) {
+  return scramble(scramble(sender << 32 | receiver) + count);
+}
+
+bool is_reduction(CallKind kind) {
+  return kind == CallKind::all_reduce || kind == CallKind::reduce ||
+         kind == CallKind::reduce_scatter;
+}
+
+template <class Array>
+std::string describe_counts(std::string_view verb, std::span<const Array> arrays) {
+  std::vector<std::size_t> counts;
+  for (const Array& array : arrays) counts.push_back(array.count);
+  if (std::ranges::all_of(counts, [](std::size_t count) { return count == 0; })) return "";
+  return fmt::format(", {} {}", verb, counts);
+}
+
+}  // namespace
+
+std::string_view name_of(CallKind kind) {
+  static constexpr auto names = std::to_array<std::string_view>(
+      {"barrier", "broadcast", "all_reduce", "reduce", "reduce_scatter", "all_gather", "gather",
+       "scatter", "all_to_all", "an invalid call"});
+  static_assert(names.size() == static_cast<std::size_t>(CallKind::rejected) + 1);
+  return names.at(static_cast<std::size_t>(kind));
+}
+
+Signature sign(const Call& call, int rank, std::string_view label) {
+  Signature signature{};
+  signature.count = call.count;
+  signature.factor = call.reduction.factor;
+  signature.root = call.root;
+  signature.kind = call.kind;
+  signature.type = call.type;
+  signature.op = call.reduction.op;
+  if (!label.empty() && call.kind != CallKind::rejected) {
+    signature.label = std::hash<std::string_view>()(label);
+  }
+  for (std::size_t peer = 0; peer < call.sends.size(); ++peer) {
+    signature.balance += hash_piece(rank, peer, call.sends[peer].count) -
+                         hash_piece(peer, rank, call.receives[peer].count);
+  }
+  return signature;
+}
+
+bool all_agree(std::span<const Signature> signatures) {
+  const Signature& first = signatures.front();
+  const bool same_count = first.kind == CallKind::all_reduce || first.kind == CallKind::reduce;
+  std::uint64_t balance = 0;
+  for (const Signature& other : signatures) {
+    if (other.kind != first.kind || other.type != first.type || other.op != first.op ||
+        other.root != first.root || other.label != first.label ||
+        (same_count && other.count != first.count)) {
+      return false;
+    }
+    balance += other.balance;
+  }
+  return balance == 0;
+}
+
+std::string describe(const Signature& signature) {
+  if (signature.kind == CallKind::rejected) return std::string(name_of(signature.kind));
+  if (signature.kind == CallKind::barrier) return "barrier()";
+  std::string text =
+      fmt::format("{}({}[{}]", name_of(signature.kind), name_of(signature.type), signature.count);
+  if (is_reduction(signature.kind)) text += fmt::format(", {}", name_of(signature.op));
+  if (signature.root >= 0) text += fmt::format(", root {}", signature.root);
+  return text + ")";
+}
+
+std::string describe(const Call& call, std::string_view label) {
+  std::string text = describe(sign(call, 0, label));
+  if (call.kind == CallKind::rejected) return fmt::format("{}: {}", text, call.rejection);
+  const bool sends_vary = call.kind == CallKind::all_to_all || call.kind == CallKind::scatter ||
+                          call.kind == CallKind::reduce_scatter;
+  const bool receives_vary = call.kind == CallKind::all_to_all || call.kind == CallKind::gather ||
+                             call.kind == CallKind::all_gather;
+  if (sends_vary) text += describe_counts("sending", call.sends);
+  if (receives_vary) text += describe_counts("receiving", call.receives);
+  if (!label.empty()) text += fmt::format(", for {}", label);
+  return text;
+}
+
+}  // namespace shoal

@@ -1,0 +1,163 @@
+#include "collectives/courier.h"
+
+#include <fmt/format.h>
+
+#include "collectives/rounds.h"
+#include "shoal/communicator.h"
+
+namespace shoal {
+
+struct Courier::Message final : Transfer {
+  Message(Courier& courier, std::shared_ptr<void> owner)
+      : courier(courier), owner(std::move(owner)) {}
+
+  bool wait(std::optional<Clock::time_point> deadline) override {
+    return courier.wait_for(*this, deadline);
+  }
+
+  Courier& courier;
+  std::shared_ptr<void> owner;
+};
+
+Courier::Courier(shm::Node& node, ThreadPool& pool, const Waiter& waiter,
+                 const std::atomic<Milliseconds>& timeout)
+    : node_(node), pool_(pool), waiter_(waiter), timeout_(timeout) {}
+
+std::shared_ptr<Operation> Courier::start(bool is_send, Output data, int peer, int tag,
+                                          std::shared_ptr<void> owner, bool in_background) {
+  auto message = std::make_shared<Message>(*this, owner);
+  message->is_send = is_send;
+  message->peer = peer;
+  message->tag = tag;
+  message->data = data;
+  {
+    const std::lock_guard lock(mutex_);
+    if (closed_) throw Error(*closed_);
+    if (!mailbox_) mailbox_.emplace(node_, pool_);
+    mailbox_->post(message);
+  }
+  step();
+  if (in_background) keep_moving(std::move(owner));
+  return message;
+}
+
+bool Courier::step() {
+  const std::lock_guard lock(mutex_);
+  if (closed_) return false;
+  const bool progressed = mailbox_->progress();
+  if (node_.has_failed()) cancel_all(node_.failure());
+  return progressed;
+}
+
+void Courier::cancel_all(const Error& reason) {
+  mailbox_->cancel([&](const Transfer&) { return reason; });
+}
+
+template <class Finished, class Patrol>
+void Courier::drive(const Finished& finished, const Patrol& patrol) {
+  shm::Bell& bell = node_.segment().member(node_.rank()).mail_bell;
+  const auto ready = [&] { return step() || finished(); };
+  for (PatrolClock clock; !finished();) {
+    if (!waiter_.spin(ready)) bell.sleep_unless(ready, patrol_interval);
+    if (!clock.is_due()) continue;
+    cancel_for_lost_peers();
+    patrol();
+  }
+}
+
+// What a peer wrote before it went still counts, so we note who is gone, then read, then cancel.
+void Courier::cancel_for_lost_peers() {
+  const auto death = node_.find_death();
+  std::vector<bool> has_left(node_.size());
+  for (int rank = 0; rank < node_.size(); ++rank) has_left[rank] = node_.has_left(rank);
+  const auto left = std::count(has_left.begin(), has_left.end(), true);
+  if (!death && left == 0) return;
+  while (step()) {
+  }
+
+  const std::lock_guard lock(mutex_);
+  if (death && mailbox_->unfinished() != 0) {
+    node_.report(*death);
+    return cancel_all(node_.failure());
+  }
+  mailbox_->cancel([&](const Transfer& transfer) -> std::optional<Error> {
+    const bool any = transfer.peer == any_source;
+    if (any ? left < node_.size() - 1 : !has_left[transfer.peer]) return std::nullopt;
+    return Error(ErrorKind::peer_lost,
+                 fmt::format("{} exited or left group \"{}\" before {} could finish",
+                             any ? "every other rank" : node_.name_of(transfer.peer),
+                             node_.group_name(), transfer.describe()));
+  });
+}
+
+// The timeout runs only while somebody waits: a receive may be posted long before it is needed.
+bool Courier::wait_for(Message& message, std::optional<Clock::time_point> deadline) {
+  const Milliseconds timeout = timeout_;
+  const auto give_up = deadline_after(timeout);
+  const auto patrol = [&] {
+    waiter_.check_interrupt();
+    const std::lock_guard lock(mutex_);
+    if (deadline || message.is_done() || Clock::now() < give_up) return;
+    std::string text =
+        fmt::format("timed out after {:g} s in group \"{}\", on {}, in {}", seconds_in(timeout),
+                    node_.group_name(), node_.name_of(node_.rank()), message.describe());
+    if (message.peer != any_source) {
+      text += fmt::format(", waiting for\n  {}: {}", node_.name_of(message.peer),
+                          describe_last_call(node_, message.peer));
+    }
+    node_.report({ErrorKind::timeout, text});
+  };
+  const auto count_me = [&](int change) {
+    const std::lock_guard lock(mutex_);
+    waiting_threads_ += change;
+  };
+
+  count_me(1);
+  try {
+    drive([&] { return message.is_done() || (deadline && Clock::now() >= *deadline); }, patrol);
+  } catch (...) {
+    count_me(-1);
+    step();  // The group has failed, so this ends the transfers and frees their buffers.
+    throw;
+  }
+  count_me(-1);
+  keep_moving(message.owner);
+  return message.is_done();
+}
+
+void Courier::keep_moving(std::shared_ptr<void> owner) {
+  const auto needed = [this] { return mailbox_->unfinished() != 0 && waiting_threads_ == 0; };
+  {
+    const std::lock_guard lock(mutex_);
+    if (!needed() || std::exchange(in_background_, true)) return;
+  }
+  pool_.post([this, needed, owner = std::move(owner)] {
+    bool relieved = false;
+    const auto finished = [&] {
+      const std::lock_guard lock(mutex_);
+      if (!relieved && !needed()) {
+        relieved = true;
+        in_background_ = false;
+      }
+      return relieved;
+    };
+    drive(finished, [] {});
+  });
+}
+
+bool Courier::wait_for_sends(Clock::time_point deadline) {
+  const auto sent = [&] {
+    const std::lock_guard lock(mutex_);
+    return !mailbox_ || mailbox_->unfinished_sends() == 0;
+  };
+  drive([&] { return sent() || Clock::now() >= deadline; }, [&] { waiter_.check_interrupt(); });
+  return sent();
+}
+
+void Courier::close(const Error& reason) {
+  const std::lock_guard lock(mutex_);
+  closed_ = reason;
+  if (mailbox_) cancel_all(reason);
+}
+
+}  // namespace shoal

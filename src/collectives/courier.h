@@ -1,0 +1,48 @@
+#pragma once
+
+#include "collectives/mailbox.h"
+#include "collectives/waiter.h"
+
+namespace shoal {
+
+// Keeps a rank's Mailbox moving. Threads that wait for a transfer do the work, and the pool does it
+// while nobody waits. Any thread may use this class.
+class Courier {
+ public:
+  Courier(shm::Node& node, ThreadPool& pool, const Waiter& waiter,
+          const std::atomic<Milliseconds>& timeout);
+
+  // `owner` is what keeps this object alive. Unless `in_background`, the caller must wait.
+  std::shared_ptr<Operation> start(bool is_send, Output data, int peer, int tag,
+                                   std::shared_ptr<void> owner, bool in_background);
+
+  // Returns whether all sends finished by the deadline.
+  bool wait_for_sends(Clock::time_point deadline);
+
+  // Ends every transfer, now and later, with `reason`.
+  void close(const Error& reason);
+
+ private:
+  struct Message;
+
+  bool wait_for(Message& message, std::optional<Clock::time_point> deadline);
+  template <class Finished, class Patrol>
+  void drive(const Finished& finished, const Patrol& patrol);
+  bool step();
+  void cancel_for_lost_peers();
+  void cancel_all(const Error& reason);
+  void keep_moving(std::shared_ptr<void> owner);
+
+  shm::Node& node_;
+  ThreadPool& pool_;
+  const Waiter& waiter_;
+  const std::atomic<Milliseconds>& timeout_;
+
+  std::mutex mutex_;
+  std::optional<Mailbox> mailbox_;  // Made on first use.
+  std::optional<Error> closed_;
+  int waiting_threads_ = 0;
+  bool in_background_ = false;
+};
+
+}  // namespace shoal

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <memory>
+
+#include "collectives/courier.h"
+#include "collectives/job_queue.h"
+#include "collectives/node_collectives.h"
+#include "shoal/communicator.h"
+
+namespace shoal {
+
+// Arguments that every rank found invalid: the one error that leaves a group usable.
+struct Rejection : Error {
+  using Error::Error;
+};
+
+// The parts behind a Communicator, and their life cycle.
+class Group : public std::enable_shared_from_this<Group> {
+ public:
+  static std::shared_ptr<Group> form(Store& store, int rank, int size, GroupOptions options);
+
+  // Closes every group of the process.
+  static void close_all(Milliseconds grace);
+
+  Group(shm::Membership membership, int rank, std::vector<int> outer_ranks, GroupOptions options);
+
+  // Runs `body`, which makes collective calls, in this rank's order of calls.
+  template <class Body>
+  void in_turn(const JobOptions& options, const Body& body) {
+    check_caller();
+    if (jobs_.is_my_turn()) return body();
+    const JobQueue::Turn turn(jobs_);
+    perform(options, body);
+  }
+
+  Work submit(Communicator::Job job, JobOptions options);
+
+  std::shared_ptr<Operation> start_message(bool is_send, Output data, int peer, int tag,
+                                           bool in_background);
+
+  void abort(const std::string& reason);
+  void close(Milliseconds grace);
+
+  [[nodiscard]] bool is_inherited() const { return fork_depth_ != fork_depth(); }
+
+  // What a group made from this one starts with.
+  [[nodiscard]] GroupOptions options() const;
+
+  shm::Node node;
+  std::atomic<Milliseconds> timeout;
+
+ private:
+  std::function<void()> check_interrupt_;
+  Waiter waiter_{node, check_interrupt_};
+
+ public:
+  // For the holder of the turn.
+  Rounds rounds{node, waiter_};
+  NodeCollectives collectives{node, rounds};
+  std::vector<Input> sends;
+  std::vector<Output> receives;
+
+ private:
+  template <class Body>
+  void perform(const JobOptions& options, const Body& body) {
+    check_usable();
+    rounds.set_terms(options.timeout.value_or(timeout.load(std::memory_order_relaxed)),
+                     options.label);
+    try {
+      body();
+    } catch (const Rejection&) {
+      throw;
+    } catch (const std::exception& error) {
+      abort(error.what());
+      throw;
+    } catch (...) {
+      abort("an exception");
+      throw;
+    }
+  }
+
+  void check_caller() const;
+  void check_usable() const;
+  [[nodiscard]] Error closed_error() const;
+
+  std::uint64_t fork_depth_ = fork_depth();
+  std::atomic<bool> closing_ = false;
+  ThreadPool pool_;
+  JobQueue jobs_{pool_, waiter_};
+  Courier courier_{node, pool_, waiter_, timeout};
+};
+
+}  // namespace shoal

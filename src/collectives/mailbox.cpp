@@ -1,0 +1,192 @@
+#include "collectives/mailbox.h"
+
+#include <fmt/format.h>
+
+#include "shoal/communicator.h"
+
+namespace shoal {
+namespace {
+
+constexpr std::size_t longest_short_message = 8 * kib;
+
+std::string describe_transfer(std::string_view verb, Input data, int peer, int tag) {
+  return fmt::format("{}({}[{}], {} {}, tag {})", verb, name_of(data.type), data.count,
+                     verb == "send" ? "to" : "from",
+                     peer == any_source ? "any rank" : fmt::format("rank {}", peer), tag);
+}
+
+bool wants(const Transfer& receive, int source, int tag) {
+  return receive.tag == tag && (receive.peer == source || receive.peer == any_source);
+}
+
+template <class Queue>
+auto pop(Queue& queue) {
+  auto front = std::move(queue.front());
+  queue.pop_front();
+  return front;
+}
+
+}  // namespace
+
+std::string Transfer::describe() const {
+  return describe_transfer(is_send ? "send" : "recv", data, peer, tag);
+}
+
+Mailbox::Mailbox(shm::Node& node, ThreadPool& pool) : node_(node), pool_(pool) {
+  for (int peer = 0; peer < node.size(); ++peer) {
+    links_.push_back({{node.segment(), node.rank(), peer}, {node.segment(), peer, node.rank()}});
+  }
+}
+
+void Mailbox::post(const std::shared_ptr<Transfer>& transfer) {
+  ++unfinished_;
+  if (transfer->is_send) {
+    ++unfinished_sends_;
+    transfer->id = next_id_++;
+    return links_[transfer->peer].to_offer.push_back(transfer);
+  }
+  const auto early = std::find_if(early_offers_.begin(), early_offers_.end(), [&](auto& offer) {
+    return wants(*transfer, offer.source, offer.header.tag);
+  });
+  if (early == early_offers_.end()) return unmatched_.push_back(transfer);
+  if (match(transfer, early->source, early->header)) {
+    kernels::copy(transfer->data.data, early->payload.data(), early->payload.size());
+  }
+  early_offers_.erase(early);
+}
+
+bool Mailbox::progress() {
+  bool any = false;
+  for (int peer = 0; peer < node_.size() && !node_.has_failed(); ++peer) {
+    const bool has_read = read_from(peer);
+    if (write_to(peer) || has_read) {
+      node_.segment().member(peer).mail_bell.ring();
+      any = true;
+    }
+  }
+  return any;
+}
+
+// A ring's worth at most, so that one eager peer does not starve the others.
+bool Mailbox::read_from(int peer) {
+  Link& link = links_[peer];
+  std::size_t taken = 0;
+  while (taken < link.in.capacity() && !link.in.is_empty()) {
+    Header header{};
+    link.in.take(std::as_writable_bytes(std::span(&header, 1)));
+    if (header.kind == Header::Kind::offer) {
+      read_offer(peer, header);
+    } else if (header.kind == Header::Kind::acceptance) {
+      // The send is missing if it was cancelled, which happens only once the peer has left.
+      if (auto entry = link.offered.extract(header.id)) link.to_stream.push_back(entry.mapped());
+    } else {
+      Transfer& receive = *link.arriving.front();
+      link.in.take({receive.data.data + receive.moved, header.payload});
+      receive.moved += header.payload;
+      if (receive.moved == receive.data.bytes()) finish(*pop(link.arriving));
+    }
+    link.in.release();
+    taken += cache_line + header.payload;
+  }
+  return taken != 0;
+}
+
+void Mailbox::read_offer(int peer, const Header& header) {
+  shm::RingReader& in = links_[peer].in;
+  const auto found = std::find_if(unmatched_.begin(), unmatched_.end(),
+                                  [&](auto& receive) { return wants(*receive, peer, header.tag); });
+  if (found != unmatched_.end()) {
+    const std::shared_ptr<Transfer> receive = *found;
+    unmatched_.erase(found);
+    if (match(receive, peer, header)) return in.take({receive->data.data, header.payload});
+  }
+  early_offers_.push_back({peer, header, std::vector<std::byte>(header.payload)});
+  in.take(early_offers_.back().payload);
+}
+
+bool Mailbox::match(const std::shared_ptr<Transfer>& receive, int source, const Header& offer) {
+  if (offer.type != receive->data.type || offer.count != receive->data.count) {
+    const Input sent(nullptr, offer.count, offer.type);
+    node_.report({ErrorKind::mismatch,
+                  fmt::format("ranks disagree on a message in group \"{}\"\n  {}: {}\n  {}: {}\n"
+                              "A receive must have the type and count of its message.",
+                              node_.group_name(), node_.name_of(source),
+                              describe_transfer("send", sent, node_.rank(), offer.tag),
+                              node_.name_of(node_.rank()), receive->describe())});
+    finish(*receive, std::make_exception_ptr(node_.failure()));
+    return false;
+  }
+  receive->peer = receive->source = source;
+  receive->id = offer.id;
+  receive->moved = offer.payload;
+  links_[source].to_accept.push_back(receive);
+  return true;
+}
+
+bool Mailbox::write_to(int peer) {
+  Link& link = links_[peer];
+  // Small enough that the reader can work on one part while the next is written.
+  const std::size_t longest_part = link.out.capacity() / 4 - cache_line;
+  bool any = false;
+  const auto write = [&](Header::Kind kind, Transfer& transfer, std::size_t payload) {
+    if (!link.out.has_room(cache_line + shm::Ring::footprint(payload))) return false;
+    const Header header{kind,        transfer.data.type,  transfer.tag,
+                        transfer.id, transfer.data.count, payload};
+    link.out.put(std::as_bytes(std::span(&header, 1)));
+    link.out.put({transfer.data.data + transfer.moved, payload});
+    link.out.publish();
+    transfer.moved += payload;
+    return any = true;
+  };
+  const auto remaining = [](const Transfer& transfer) {
+    return transfer.data.bytes() - transfer.moved;
+  };
+
+  while (!link.to_accept.empty() && write(Header::Kind::acceptance, *link.to_accept.front(), 0)) {
+    auto receive = pop(link.to_accept);
+    remaining(*receive) == 0 ? finish(*receive) : link.arriving.push_back(std::move(receive));
+  }
+  while (!link.to_offer.empty()) {
+    Transfer& send = *link.to_offer.front();
+    const bool is_short = remaining(send) <= std::min(longest_short_message, longest_part);
+    if (!write(Header::Kind::offer, send, is_short ? remaining(send) : 0)) break;
+    link.offered[send.id] = pop(link.to_offer);
+  }
+  for (int parts = 0; !link.to_stream.empty() && parts < 4;) {
+    Transfer& send = *link.to_stream.front();
+    if (remaining(send) != 0) {
+      if (!write(Header::Kind::data, send, std::min(remaining(send), longest_part))) break;
+      ++parts;
+    }
+    if (remaining(send) == 0) {
+      finish(*pop(link.to_stream));
+      any = true;
+    }
+  }
+  return any;
+}
+
+void Mailbox::cancel(const std::function<std::optional<Error>(const Transfer&)>& reason) {
+  const auto ends = [&](const std::shared_ptr<Transfer>& transfer) {
+    const auto error = reason(*transfer);
+    if (error) finish(*transfer, std::make_exception_ptr(*error));
+    return error.has_value();
+  };
+  std::erase_if(unmatched_, ends);
+  for (Link& link : links_) {
+    for (Queue* queue : {&link.to_offer, &link.to_stream, &link.to_accept, &link.arriving}) {
+      std::erase_if(*queue, ends);
+    }
+    std::erase_if(link.offered, [&](const auto& entry) { return ends(entry.second); });
+  }
+}
+
+void Mailbox::finish(Transfer& transfer, std::exception_ptr error) {
+  --unfinished_;
+  if (transfer.is_send) --unfinished_sends_;
+  transfer.finish(std::move(error), pool_);
+  // Another thread of this rank may be asleep, waiting for this transfer.
+  node_.segment().member(node_.rank()).mail_bell.ring();
+}
+
+}  // namespace shoal

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "collectives/operation.h"
+#include "shoal/array.h"
+#include "transport/shm/node.h"
+#include "transport/shm/ring.h"
+
+namespace shoal {
+
+// One send or receive.
+struct Transfer : Operation {
+  [[nodiscard]] std::string describe() const;
+
+  bool is_send = false;
+  int peer = 0;  // For a receive, any_source until it is matched.
+  int tag = 0;
+  Output data;            // A send does not write to it.
+  std::uint64_t id = 0;   // The sender's number for the message.
+  std::size_t moved = 0;  // In bytes.
+};
+
+// The protocol for messages between ranks, over the rings. It never blocks, and it needs a lock
+// around it.
+//
+// A sender puts an offer in the ring. The receiver answers with an acceptance once a receive
+// matches, and the sender then streams the data. Short messages travel with the offer. Rings are
+// always emptied, so a message that nobody wants yet holds up no other.
+class Mailbox {
+ public:
+  Mailbox(shm::Node& node, ThreadPool& pool);
+
+  void post(const std::shared_ptr<Transfer>& transfer);
+
+  // Does what can be done now, and returns whether there was anything.
+  bool progress();
+
+  // Ends the unfinished transfers for which `reason` gives an error.
+  void cancel(const std::function<std::optional<Error>(const Transfer&)>& reason);
+
+  [[nodiscard]] std::size_t unfinished() const { return unfinished_; }
+  [[nodiscard]] std::size_t unfinished_sends() const { return unfinished_sends_; }
+
+ private:
+  using Queue = std::deque<std::shared_ptr<Transfer>>;
+
+  struct Header {
+    enum class Kind : std::uint8_t { offer, acceptance, data } kind;
+    DataType type;
+    int tag;
+    std::uint64_t id;
+    std::uint64_t count;
+    std::uint64_t payload;  // How many bytes follow.
+  };
+
+  struct EarlyOffer {
+    int source;
+    Header header;
+    std::vector<std::byte> payload;
+  };
+
+  // A transfer is in one of these queues, or in `unmatched_`, until it is done.
+  struct Link {
+    shm::RingWriter out;
+    shm::RingReader in;
+    Queue to_offer{};
+    std::map<std::uint64_t, std::shared_ptr<Transfer>> offered{};
+    Queue to_stream{};
+    Queue to_accept{};
+    Queue arriving{};
+  };
+
+  bool read_from(int peer);
+  void read_offer(int peer, const Header& header);
+  bool write_to(int peer);
+  bool match(const std::shared_ptr<Transfer>& receive, int source, const Header& offer);
+  void finish(Transfer& transfer, std::exception_ptr error = nullptr);
+
+  shm::Node& node_;
+  ThreadPool& pool_;
+  std::vector<Link> links_;
+  std::list<std::shared_ptr<Transfer>> unmatched_;
+  std::list<EarlyOffer> early_offers_;
+  std::uint64_t next_id_ = 0;
+  std::size_t unfinished_ = 0;
+  std::size_t unfinished_sends_ = 0;
+};
+
+}  // namespace shoal

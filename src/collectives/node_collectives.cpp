@@ -1,0 +1,312 @@
+#include "collectives/node_collectives.h"
+
+#include <cstring>
+
+#include "collectives/overlap.h"
+#include "kernels/copy.h"
+#include "kernels/reduce.h"
+
+namespace shoal {
+namespace {
+
+// An output this large will not stay in the cache, so it is written around it.
+constexpr std::size_t streaming_bytes = 8 * mib;
+
+// A direct call has a second round, which pays off from pieces of this size.
+constexpr std::size_t smallest_direct_piece = 4 * kib;
+
+template <class Byte>
+std::span<Byte> chunk_of(ArrayView<Byte> array, std::size_t offset, std::size_t chunk) {
+  const std::size_t bytes = array.bytes();
+  if (offset >= bytes) return {};
+  return {array.data + offset, std::min(chunk, bytes - offset)};
+}
+
+std::span<const std::byte> bytes_of(Input array) {
+  return {array.data, array.bytes()};
+}
+
+std::size_t longest_of(std::span<const Input> pieces) {
+  std::size_t longest = 0;
+  for (const Input& piece : pieces) longest = std::max(longest, piece.bytes());
+  return longest;
+}
+
+}  // namespace
+
+NodeCollectives::NodeCollectives(shm::Node& node, Rounds& rounds)
+    : node_(node),
+      rounds_(rounds),
+      me_(node.rank()),
+      size_(node.size()),
+      staging_(node.segment(), me_, size_),
+      sources_(size_),
+      destinations_(size_),
+      factors_(size_),
+      input_slices_(size_),
+      output_slices_(size_) {
+  for (int step = 1; step < size_; ++step) others_.push_back((me_ + step) % size_);
+  for (int rank = 0; rank < size_; ++rank) windows_.emplace_back(node.peer(rank));
+}
+
+// Runs the first round. Unless the call turns out direct, every first chunk is then staged.
+template <class Stage>
+NodeCollectives::Start NodeCollectives::start(const Call& call, Supply supply, std::size_t longest,
+                                              const Stage& stage_first) {
+  if (supply == Supply::staged) stage_first();
+  bool any_staged = false;
+  bool any_offered = false;
+  const auto signatures = rounds_.agree(call, supply, longest);
+  for (int rank = 0; rank < size_; ++rank) {
+    const Signature& signature = signatures[rank];
+    any_staged |= signature.supply == Supply::staged;
+    any_offered |= signature.supply == Supply::offered;
+    longest = std::max<std::size_t>(longest, signature.longest);
+    factors_[rank] = signature.factor;
+  }
+  if (any_offered && any_staged) {
+    if (supply == Supply::offered) stage_first();
+    rounds_.next();
+  }
+  const bool direct = any_offered && !any_staged;
+  if (direct) staging_.turn(Via::boxes);
+  return {direct, longest};
+}
+
+Supply NodeCollectives::offer_pieces(std::span<const Input> sends, bool allowed) {
+  std::size_t longest = 0;
+  for (const int peer : others_) longest = std::max(longest, sends[peer].bytes());
+  if (longest == 0) return Supply::nothing;
+  if (longest < smallest_direct_piece || !allowed) return Supply::staged;
+  for (const int peer : others_) {
+    if (sends[peer].count == 0) continue;
+    const auto address = shm::Heap::mine().address_of(bytes_of(sends[peer]));
+    if (!address) return Supply::staged;
+    const Offer offer{*address, {}};
+    std::memcpy(staging_.box(peer), &offer, sizeof offer);
+  }
+  return Supply::offered;
+}
+
+NodeCollectives::Offer NodeCollectives::offer_from(int peer) const {
+  Offer offer{};
+  std::memcpy(&offer, staging_.box(peer), sizeof offer);
+  return offer;
+}
+
+const std::byte* NodeCollectives::offered_input(int peer, std::size_t bytes) {
+  const shm::HeapAddress address = offer_from(peer).input;
+  windows_[peer].cover(address, bytes);
+  return windows_[peer].at(address);
+}
+
+// A rank that has given up may be reusing the buffer that we have just read. It reports its failure
+// first, so if we read anything that it wrote afterwards, we see the report too.
+void NodeCollectives::end_direct() {
+  std::atomic_thread_fence(std::memory_order_acquire);
+  node_.throw_if_failed();
+  rounds_.next();
+}
+
+void NodeCollectives::stage(Via via, std::span<const Input> sends, std::size_t offset,
+                            std::size_t chunk) {
+  for (const int peer : others_) {
+    const auto part = chunk_of(sends[peer], offset, chunk);
+    if (!part.empty()) kernels::copy(staging_.outgoing(via, peer), part.data(), part.size());
+    if (via == Via::board) break;
+  }
+}
+
+void NodeCollectives::combine(const Call& call, std::size_t bytes, std::size_t destinations) {
+  if (bytes == 0) return;
+  kernels::reduce({call.type, call.reduction.op, sources_, factors_,
+                   std::span(destinations_).first(destinations), bytes / size_of(call.type)});
+}
+
+void NodeCollectives::move(const Call& call) {
+  InputCopies copies;
+  const Overlap overlap = overlap_of(call.sends, call.receives, me_);
+  const auto sends = overlap == Overlap::shifted ? copies.make(call.sends) : call.sends;
+  const bool same_for_all = call.kind == CallKind::broadcast || call.kind == CallKind::all_gather;
+  const Via via = same_for_all ? staging_.to_all() : Via::boxes;
+  const std::size_t chunk = staging_.capacity(via);
+
+  const auto [direct, longest] = start(call, offer_pieces(sends, overlap == Overlap::none),
+                                       longest_of(sends), [&] { stage(via, sends, 0, chunk); });
+
+  std::size_t total = 0;
+  for (const Output& receive : call.receives) total += receive.bytes();
+  const auto copy =
+      total >= streaming_bytes && overlap == Overlap::none ? kernels::stream : kernels::copy;
+  const auto deliver = [&](std::span<std::byte> to, const std::byte* from) {
+    if (!to.empty() && to.data() != from) copy(to.data(), from, to.size());
+  };
+
+  if (direct) {
+    for (const int peer : others_) {
+      const auto to = chunk_of(call.receives[peer], 0, longest);
+      if (!to.empty()) deliver(to, offered_input(peer, to.size()));
+    }
+    deliver(chunk_of(call.receives[me_], 0, longest), sends[me_].data);
+    return end_direct();
+  }
+  for (std::size_t offset = 0;;) {
+    staging_.turn(via);
+    deliver(chunk_of(call.receives[me_], offset, chunk),
+            chunk_of(sends[me_], offset, chunk).data());
+    for (const int peer : others_) {
+      deliver(chunk_of(call.receives[peer], offset, chunk), staging_.incoming(via, peer));
+    }
+    offset += chunk;
+    if (offset >= longest) return;
+    stage(via, sends, offset, chunk);
+    rounds_.next();
+  }
+}
+
+void NodeCollectives::reduce_scatter(const Call& call) {
+  InputCopies copies;
+  const Overlap overlap = overlap_of(call.sends, call.receives, me_);
+  const auto sends = overlap == Overlap::shifted ? copies.make(call.sends) : call.sends;
+  const Output output = call.receives[me_];
+  const std::size_t chunk = staging_.capacity(Via::boxes);
+
+  const auto [direct, longest] =
+      start(call, offer_pieces(sends, overlap == Overlap::none), longest_of(sends),
+            [&] { stage(Via::boxes, sends, 0, chunk); });
+
+  if (direct) {
+    if (output.count != 0) {
+      for (const int peer : others_) sources_[peer] = offered_input(peer, output.bytes());
+      sources_[me_] = sends[me_].data;
+      destinations_[0] = output.data;
+      combine(call, output.bytes(), 1);
+    }
+    return end_direct();
+  }
+  for (std::size_t offset = 0;;) {
+    staging_.turn(Via::boxes);
+    const auto to = chunk_of(output, offset, chunk);
+    for (const int peer : others_) sources_[peer] = staging_.box(peer);
+    sources_[me_] = chunk_of(sends[me_], offset, chunk).data();
+    destinations_[0] = to.data();
+    combine(call, to.size(), 1);
+    offset += chunk;
+    if (offset >= longest) return;
+    stage(Via::boxes, sends, offset, chunk);
+    rounds_.next();
+  }
+}
+
+// Each rank owns one slice of the vector: it combines all ranks' values there, and hands out the
+// result. Only for short vectors is it quicker that every rank combines the whole.
+void NodeCollectives::reduce(const Call& call, Input input, Output output) {
+  InputCopies copies;
+  if (overlap_of(input, output) == Overlap::shifted) input = copies.make({&input, 1}).front();
+  const std::size_t bytes = input.bytes();
+  const std::size_t longest_whole = node_.is_crowded() ? 16 * kib : 2 * kib;
+  if (bytes <= std::min(longest_whole, staging_.capacity(staging_.to_all()))) {
+    return reduce_whole(call, input, output);
+  }
+
+  const std::size_t longest = round_up(divide_up(bytes, size_), cache_line);
+  const std::size_t slice = longest / size_of(call.type);
+  for (int rank = 0; rank < size_; ++rank) {
+    const std::size_t first = std::min(rank * slice, input.count);
+    const std::size_t count = std::min(slice, input.count - first);
+    input_slices_[rank] = input.slice(first, count);
+    output_slices_[rank] = gets_result(call, me_) ? output.slice(first, count) : Output();
+  }
+
+  Supply supply = Supply::staged;
+  if (bytes >= shm::smallest_shared_buffer && size_ > 1) {
+    shm::Heap& heap = shm::Heap::mine();
+    const auto from = heap.address_of(bytes_of(input));
+    const bool one_array = !from || !gets_result(call, me_) || output.data == input.data;
+    if (const auto to = one_array ? from : heap.address_of(bytes_of(output))) {
+      const Offer offer{*from, *to};
+      for (const int peer : others_) std::memcpy(staging_.box(peer), &offer, sizeof offer);
+      supply = Supply::offered;
+    }
+  }
+
+  try {
+    const auto stage_first = [&] {
+      stage(Via::boxes, input_slices_, 0, staging_.capacity(Via::boxes));
+    };
+    if (start(call, supply, longest, stage_first).direct) return reduce_direct(call, input, output);
+  } catch (...) {
+    const bool mismatch = node_.has_failed() && node_.failure().kind() == ErrorKind::mismatch;
+    if (supply == Supply::offered && gets_result(call, me_) && !mismatch) {
+      shm::Heap::mine().withdraw(bytes_of(output));
+    }
+    throw;
+  }
+  reduce_staged(call, longest);
+}
+
+void NodeCollectives::reduce_whole(const Call& call, Input input, Output output) {
+  const Via via = staging_.to_all();
+  start(call, Supply::staged, 0, [&] {
+    if (size_ > 1) kernels::copy(staging_.outgoing(via, others_[0]), input.data, input.bytes());
+  });
+  staging_.turn(via);
+  if (!gets_result(call, me_)) return;
+  for (const int peer : others_) sources_[peer] = staging_.incoming(via, peer);
+  sources_[me_] = input.data;
+  destinations_[0] = output.data;
+  combine(call, input.bytes(), 1);
+}
+
+// Two rounds per chunk. The owner writes the result over the values that it was sent, so the boxes
+// go back full.
+void NodeCollectives::reduce_staged(const Call& call, std::size_t longest) {
+  const std::size_t chunk = staging_.capacity(Via::boxes);
+  for (std::size_t offset = 0;;) {
+    staging_.turn(Via::boxes);
+    const auto mine = chunk_of(input_slices_[me_], offset, chunk);
+    std::size_t destinations = 0;
+    sources_[me_] = mine.data();
+    if (gets_result(call, me_)) {
+      destinations_[destinations++] = chunk_of(output_slices_[me_], offset, chunk).data();
+    }
+    for (const int peer : others_) {
+      sources_[peer] = staging_.box(peer);
+      if (gets_result(call, peer)) destinations_[destinations++] = staging_.box(peer);
+    }
+    combine(call, mine.size(), destinations);
+    rounds_.next();
+
+    staging_.turn(Via::boxes);
+    for (const int peer : others_) {
+      const auto to = chunk_of(output_slices_[peer], offset, chunk);
+      kernels::copy(to.data(), staging_.box(peer), to.size());
+    }
+    offset += chunk;
+    if (offset >= longest) return;
+    stage(Via::boxes, input_slices_, offset, chunk);
+    rounds_.next();
+  }
+}
+
+// The owner reads its slice of every input and writes its slice of every output, in one pass.
+void NodeCollectives::reduce_direct(const Call& call, Input input, Output output) {
+  node_.throw_if_failed();
+  const Input mine = input_slices_[me_];
+  const std::ptrdiff_t skip = mine.data - input.data;
+  std::size_t destinations = 0;
+  sources_[me_] = mine.data;
+  if (gets_result(call, me_)) destinations_[destinations++] = output.data + skip;
+  for (const int peer : others_) {
+    const Offer offer = offer_from(peer);
+    shm::HeapWindow& window = windows_[peer];
+    window.cover(offer.input, input.bytes());
+    window.cover(offer.output, input.bytes());
+    sources_[peer] = window.at(offer.input) + skip;
+    if (gets_result(call, peer)) destinations_[destinations++] = window.at(offer.output) + skip;
+  }
+  combine(call, mine.bytes(), destinations);
+  end_direct();
+}
+
+}  // namespace shoal

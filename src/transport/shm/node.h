@@ -1,0 +1,66 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "transport/shm/rendezvous.h"
+
+namespace shoal::shm {
+
+// One rank's view of the ranks that it shares memory with: who is still there, and whether the
+// group has failed. Any thread may use it.
+class Node {
+ public:
+  // `outer_ranks` gives each rank's number in the outermost group, or is empty if this is it.
+  Node(Membership membership, int rank, std::string group_name, std::vector<int> outer_ranks);
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return static_cast<int>(peers_.size()); }
+  [[nodiscard]] const Segment& segment() const { return segment_; }
+  [[nodiscard]] const std::shared_ptr<Peer>& peer(int rank) const { return peers_[rank]; }
+  [[nodiscard]] bool is_crowded() const { return crowded_; }
+
+  [[nodiscard]] const std::string& group_name() const { return group_name_; }
+  [[nodiscard]] int outer_rank(int rank) const;
+  // "rank 1", or "rank 1 (global rank 5)".
+  [[nodiscard]] std::string name_of(int rank) const;
+
+  [[nodiscard]] bool has_left(int rank) const {
+    return segment_.member(rank).has_left.load(std::memory_order_acquire);
+  }
+  // Its process ended while it was in the group. Costs a system call.
+  [[nodiscard]] bool has_died(int rank) const;
+  // The error for the first rank that has died, if any has.
+  [[nodiscard]] std::optional<Error> find_death() const;
+
+  [[nodiscard]] bool has_failed() const {
+    return segment_.common().reporter.load(std::memory_order_acquire) != 0;
+  }
+  // The first failure that any rank reported. Only if has_failed().
+  [[nodiscard]] Error failure() const;
+  void throw_if_failed() const {
+    if (has_failed()) throw failure();
+  }
+
+  // Fails the group for all ranks and wakes them, unless it has failed already.
+  void report(const Error& error);
+  // Reports `error`, and throws the group's failure, which may be an earlier one.
+  [[noreturn]] void raise(const Error& error);
+
+  void leave();
+
+ private:
+  void wake_everyone() const;
+
+  Segment segment_;
+  std::vector<std::shared_ptr<Peer>> peers_;
+  int rank_;
+  bool crowded_;
+  std::string group_name_;
+  std::vector<int> outer_ranks_;
+  std::mutex report_mutex_;
+};
+
+}  // namespace shoal::shm

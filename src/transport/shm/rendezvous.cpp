@@ -1,0 +1,319 @@
+#include "transport/shm/rendezvous.h"
+
+#include <fmt/ranges.h>
+
+#include <fstream>
+#include <limits>
+#include <map>
+#include <sstream>
+
+#include "base/fail.h"
+#include "host/cpus.h"
+#include "transport/shm/channel.h"
+
+namespace shoal::shm {
+namespace {
+
+constexpr const char* invitation_key = "shoal-invitation";
+
+// Two processes can meet on a local socket only under one kernel and in one network namespace.
+std::string place() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code ignored;
+  return boot + "/" + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
+}
+
+struct Invitation {
+  [[nodiscard]] std::string text() const {
+    return fmt::format("{} {} {} {} {}", SHOAL_VERSION, socket, secret, heap_id, place);
+  }
+
+  static Invitation parse(const std::string& text) {
+    Invitation parsed{};
+    std::string version;
+    std::istringstream(text) >> version >> parsed.socket >> parsed.secret >> parsed.heap_id >>
+        parsed.place;
+    if (version != SHOAL_VERSION) {
+      fail(ErrorKind::mismatch, "rank 0 runs Shoal {} and this rank {}", version, SHOAL_VERSION);
+    }
+    return parsed;
+  }
+
+  // Where a guest that cannot connect tells the host so.
+  [[nodiscard]] std::string regrets_key() const { return socket + "-regrets"; }
+
+  std::string socket;
+  std::uint64_t secret;
+  std::uint64_t heap_id;
+  std::string place;
+};
+
+// A guest's first packet, with its heap attached. It later sends the same again to say "ready".
+struct Hello {
+  static Hello mine(const Rendezvous& rendezvous, std::uint64_t secret) {
+    return {secret,
+            Heap::mine().id(),
+            host::cpu_quota().value_or(std::numeric_limits<double>::infinity()),
+            host::allowed_cpus(),
+            rendezvous.rank,
+            rendezvous.size,
+            getpid(),
+            0};
+  }
+
+  std::uint64_t secret;
+  std::uint64_t heap_id;
+  double cpu_quota;
+  host::CpuSet cpus;
+  int rank;
+  int size;
+  int pid;
+  int padding;
+};
+
+// The host's packets: each heap, the segment, then "go"; or a refusal at any point.
+struct Reply {
+  enum class Kind { heap, segment, go, refusal } kind;
+  ErrorKind error_kind;
+  std::uint64_t heap_id;
+  Note error;
+};
+
+// The parts of meeting that host and guests share.
+class Party {
+ protected:
+  explicit Party(const Rendezvous& rendezvous) : rendezvous_(rendezvous) {}
+
+  // Sleeps a little. `awaited` names who is missing, for the timeout's message.
+  void idle(std::span<const int> descriptors, const std::string& awaited) {
+    if (Clock::now() > deadline_) {
+      fail(ErrorKind::timeout, "{} did not join group \"{}\" within {:g} s", awaited,
+           rendezvous_.group_name, seconds_in(rendezvous_.timeout));
+    }
+    await_input(descriptors, nap_);
+    nap_ = std::min(2 * nap_, Milliseconds(16));
+    rendezvous_.patrol();
+  }
+
+  [[noreturn]] void lost(int rank) const {
+    fail(ErrorKind::peer_lost, "rank {} died or gave up while group \"{}\" was forming", rank,
+         rendezvous_.group_name);
+  }
+
+  // False if the other end has closed.
+  template <class Packet>
+  bool send(const Channel& channel, int rank, const Packet& packet, int file = -1) {
+    Channel::Status status{};
+    while ((status = channel.send(std::as_bytes(std::span(&packet, 1)), file)) ==
+           Channel::Status::not_yet) {
+      idle({}, fmt::format("rank {}", rank));
+    }
+    return status == Channel::Status::done;
+  }
+
+  template <class Packet>
+  Packet receive(const Channel& channel, int rank, Descriptor& file) {
+    for (Packet packet{};;) {
+      const auto status = channel.receive(std::as_writable_bytes(std::span(&packet, 1)), file);
+      if (status == Channel::Status::done) return packet;
+      if (status == Channel::Status::closed) lost(rank);
+      idle(std::array{channel.descriptor()}, fmt::format("rank {}", rank));
+    }
+  }
+
+  [[nodiscard]] Membership membership(Segment segment) const {
+    Membership joined{std::move(segment), {}};
+    for (int rank = 0; rank < rendezvous_.size; ++rank) {
+      joined.peers.push_back(peers_.at(joined.segment.member(rank).heap_id));
+    }
+    return joined;
+  }
+
+  const Rendezvous& rendezvous_;
+  Clock::time_point deadline_ = deadline_after(rendezvous_.timeout);
+  std::map<std::uint64_t, std::shared_ptr<Peer>> peers_ = {
+      {Heap::mine().id(), Peer::adopt(Heap::mine().id(), {})}};
+
+ private:
+  Milliseconds nap_{1};
+};
+
+class Host : Party {
+ public:
+  explicit Host(const Rendezvous& rendezvous) : Party(rendezvous) {
+    hellos_.emplace(0, Hello::mine(rendezvous, 0));
+  }
+
+  Membership meet() {
+    try {
+      if (rendezvous_.size > 1) gather_guests();
+      const Descriptor file = Segment::make_file(rendezvous_.size);
+      Segment segment(file, rendezvous_.size);
+      describe_members(segment);
+      for (const auto& [rank, channel] : guests_) equip(rank, channel, file);
+      // A guest that dies from here on is found by the group's first call.
+      for (const auto& [rank, channel] : guests_) send(channel, rank, reply(Reply::Kind::go));
+      return membership(std::move(segment));
+    } catch (const Error& error) {
+      Reply refusal = reply(Reply::Kind::refusal);
+      refusal.error_kind = error.kind();
+      refusal.error.set(error.message());
+      const auto packet = std::as_bytes(std::span(&refusal, 1));
+      for (const auto& guest : guests_) (void)guest.second.send(packet, -1);
+      for (const Channel& stranger : strangers_) (void)stranger.send(packet, -1);
+      throw;
+    }
+  }
+
+ private:
+  static Reply reply(Reply::Kind kind, std::uint64_t heap_id = 0) {
+    return {kind, ErrorKind::system, heap_id, {}};
+  }
+
+  void gather_guests() {
+    const Invitation invitation{fmt::format("shoal-{:016x}", random_id()), random_id(),
+                                Heap::mine().id(), place()};
+    const Listener listener(invitation.socket);
+    rendezvous_.store.set(invitation_key, invitation.text());
+    while (true) {
+      while (auto channel = listener.accept()) {
+        if (channel->peer_is_same_user()) strangers_.push_back(std::move(*channel));
+      }
+      for (auto stranger = strangers_.begin(); stranger != strangers_.end();) {
+        stranger = identify(*stranger, invitation) ? strangers_.erase(stranger) : stranger + 1;
+      }
+      if (std::ssize(hellos_) == rendezvous_.size) return;
+
+      std::vector<int> descriptors{listener.descriptor()};
+      for (const Channel& stranger : strangers_) descriptors.push_back(stranger.descriptor());
+      for (const auto& [rank, channel] : guests_) {
+        if (Descriptor none; channel.receive({}, none) != Channel::Status::not_yet) lost(rank);
+      }
+      if (const auto regrets = rendezvous_.store.find(invitation.regrets_key())) {
+        throw Error(ErrorKind::system, *regrets);
+      }
+      idle(descriptors, missing_ranks());
+    }
+  }
+
+  // False if the caller has not spoken yet.
+  bool identify(Channel& caller, const Invitation& invitation) {
+    Hello hello{};
+    Descriptor heap;
+    const auto status = caller.receive(std::as_writable_bytes(std::span(&hello, 1)), heap);
+    if (status == Channel::Status::not_yet) return false;
+    if (status == Channel::Status::closed || hello.secret != invitation.secret) return true;
+    if (hello.size != rendezvous_.size) {
+      fail(ErrorKind::mismatch, "rank {} expects {} ranks in group \"{}\", and rank 0 expects {}",
+           hello.rank, hello.size, rendezvous_.group_name, rendezvous_.size);
+    }
+    if (!hellos_.emplace(hello.rank, hello).second) {
+      fail(ErrorKind::mismatch, "two processes claim to be rank {} of group \"{}\"", hello.rank,
+           rendezvous_.group_name);
+    }
+    peers_[hello.heap_id] = Peer::adopt(hello.heap_id, std::move(heap));
+    guests_.emplace(hello.rank, std::move(caller));
+    return true;
+  }
+
+  [[nodiscard]] std::string missing_ranks() const {
+    std::vector<std::string> missing;
+    for (int rank = 0; rank < rendezvous_.size; ++rank) {
+      if (!hellos_.contains(rank)) missing.push_back(fmt::format("rank {}", rank));
+    }
+    return fmt::format("{}", fmt::join(missing, ", "));
+  }
+
+  void describe_members(const Segment& segment) const {
+    host::CpuSet cpus;
+    double quota = 0;
+    for (const auto& [rank, hello] : hellos_) {
+      segment.member(rank).heap_id = hello.heap_id;
+      segment.member(rank).pid = hello.pid;
+      cpus |= hello.cpus;
+      quota = std::max(quota, hello.cpu_quota);
+    }
+    segment.common().crowded =
+        rendezvous_.crowded ||
+        rendezvous_.size > std::min(quota, static_cast<double>(cpus.count()));
+  }
+
+  // One guest at a time, since the kernel limits how many descriptors may be in flight.
+  void equip(int rank, const Channel& channel, const Descriptor& segment_file) {
+    for (const auto& [heap_id, peer] : peers_) {
+      if (heap_id == hellos_.at(rank).heap_id) continue;
+      if (!send(channel, rank, reply(Reply::Kind::heap, heap_id), peer->descriptor())) lost(rank);
+    }
+    if (!send(channel, rank, reply(Reply::Kind::segment), segment_file.get())) lost(rank);
+    Descriptor none;
+    receive<Hello>(channel, rank, none);
+  }
+
+  std::vector<Channel> strangers_;
+  std::map<int, Channel> guests_;
+  std::map<int, Hello> hellos_;
+};
+
+class Guest : Party {
+ public:
+  explicit Guest(const Rendezvous& rendezvous) : Party(rendezvous) {}
+
+  Membership meet() {
+    const auto [invitation, channel] = find_host();
+    // The host knows who is missing, so its timeout should come first.
+    deadline_ = deadline_after(rendezvous_.timeout) + std::chrono::seconds(1);
+    const Hello hello = Hello::mine(rendezvous_, invitation.secret);
+    // A send that fails is explained by the next packet, or by its absence.
+    send(channel, 0, hello, invitation.heap_id == hello.heap_id ? -1 : Heap::mine().descriptor());
+    for (std::optional<Segment> segment;;) {
+      Descriptor file;
+      const auto reply = receive<Reply>(channel, 0, file);
+      switch (reply.kind) {
+        case Reply::Kind::heap:
+          peers_[reply.heap_id] = Peer::adopt(reply.heap_id, std::move(file));
+          break;
+        case Reply::Kind::segment:
+          segment.emplace(file, rendezvous_.size);
+          send(channel, 0, hello);
+          break;
+        case Reply::Kind::go:
+          return membership(std::move(segment.value()));
+        case Reply::Kind::refusal:
+          throw Error(reply.error_kind, reply.error.get());
+      }
+    }
+  }
+
+ private:
+  std::pair<Invitation, Channel> find_host() {
+    for (;; idle({}, "rank 0")) {
+      const auto text = rendezvous_.store.find(invitation_key);
+      if (!text) continue;
+      const Invitation invitation = Invitation::parse(*text);
+      if (auto channel = Channel::connect(invitation.socket)) {
+        if (!channel->peer_is_same_user()) decline(invitation, "runs as another user than");
+        return {invitation, std::move(*channel)};
+      }
+      if (invitation.place != place()) {
+        decline(invitation, "is on another machine, or in another network namespace, than");
+      }
+    }
+  }
+
+  [[noreturn]] void decline(const Invitation& invitation, std::string_view difference) {
+    const std::string reason = fmt::format(
+        "rank {} of group \"{}\" {} rank 0. A group's ranks must be able to share memory.",
+        rendezvous_.rank, rendezvous_.group_name, difference);
+    rendezvous_.store.set(invitation.regrets_key(), reason);
+    throw Error(ErrorKind::system, reason);
+  }
+};
+
+}  // namespace
+
+Membership meet(const Rendezvous& rendezvous) {
+  return rendezvous.rank == 0 ? Host(rendezvous).meet() : Guest(rendezvous).meet();
+}
+
+}  // namespace shoal::shm

@@ -1,0 +1,52 @@
+#include "transport/shm/segment.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "base/fail.h"
+#include "base/process.h"
+
+namespace shoal::shm {
+namespace {
+
+// Ranks that are threads of one process use the same addresses, so that a race detector can follow
+// them.
+std::shared_ptr<const Mapping> map_once(const Descriptor& file, std::size_t bytes) {
+  struct stat status {};
+  if (fstat(file.get(), &status) != 0) fail_system("inspect shared memory");
+  return per_process<WeakTable<const Mapping>>().find_or(
+      status.st_ino, [&] { return std::make_shared<const Mapping>(file.get(), 0, bytes); });
+}
+
+}  // namespace
+
+void Note::set(std::string_view text) {
+  characters[text.copy(characters.data(), characters.size() - 1)] = '\0';
+}
+
+// The boxes that a rank works on should fit its L2 cache together, but not be so small that
+// waiting outweighs copying, and never total over 4 MiB.
+Segment::Layout::Layout(std::size_t ranks)
+    : box_bytes(std::bit_floor(std::min(std::max(256 * kib / ranks, 32 * kib), 4 * mib / ranks))),
+      members(sizeof(Common)),
+      cursors(members + ranks * sizeof(Member)),
+      boxes(round_up(cursors + ranks * ranks * sizeof(RingCursors), page_size())),
+      boards(boxes + ranks * ranks * box_bytes),
+      rings(boards + ranks * 2 * board_bytes),
+      end(rings + ranks * ranks * box_bytes) {}
+
+Descriptor Segment::make_file(int ranks) {
+  Descriptor file = make_memory_file("shoal-group");
+  resize(file, Layout(ranks).end);
+  return file;
+}
+
+Segment::Segment(const Descriptor& file, int ranks)
+    : ranks_(ranks),
+      layout_(ranks),
+      mapping_(map_once(file, layout_.end)),
+      base_(mapping_->data()) {}
+
+}  // namespace shoal::shm

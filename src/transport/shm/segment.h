@@ -1,0 +1,109 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+
+#include "base/numbers.h"
+#include "shoal/error.h"
+#include "transport/shm/bell.h"
+#include "transport/shm/mapping.h"
+
+namespace shoal::shm {
+
+// CPUs fetch cache lines in pairs, so what different ranks write is kept 128 bytes apart.
+
+// A rank's word to the others in one round. `round` is stored last, with release ordering.
+struct alignas(128) Post {
+  std::atomic<std::uint64_t> round;
+  std::array<std::atomic<std::uint64_t>, 7> words;
+};
+
+// Text that is cut short if it does not fit.
+struct Note {
+  void set(std::string_view text);
+  [[nodiscard]] std::string get() const { return characters.data(); }
+
+  std::array<char, 1024> characters;
+};
+
+// All that one rank writes, apart from data.
+struct Member {
+  // Two posts: a rank can be at most one round ahead of its slowest peer, so the post that it
+  // overwrites has been read by everyone.
+  std::array<Post, 2> posts;
+  Bell mail_bell;
+  std::atomic<bool> has_left;
+  std::uint64_t heap_id;
+  int pid;
+  ErrorKind failure_kind;
+  Note failure;
+  Note call;  // Filled only when ranks disagree.
+};
+
+struct Common {
+  Bell round_bell;
+  // 1 + the rank whose `failure` explains why the group failed, or 0.
+  std::atomic<int> reporter;
+  // There are more ranks than CPUs for them.
+  bool crowded;
+};
+
+// How many bytes have been put in a ring, and taken from it, since the start.
+struct RingCursors {
+  alignas(128) std::atomic<std::uint64_t> written;
+  alignas(128) std::atomic<std::uint64_t> read;
+};
+
+// The memory that the ranks of a group share. Its size depends on the number of ranks alone, and
+// all zeros is its initial state. Data passes through three kinds of area:
+//   box    one per ordered pair of ranks, for what one rank has for one other
+//   board  two per rank, for what one rank has for all
+//   ring   one per ordered pair of ranks, for messages
+class Segment {
+ public:
+  static Descriptor make_file(int ranks);
+
+  Segment(const Descriptor& file, int ranks);
+
+  [[nodiscard]] Common& common() const { return *at<Common>(0); }
+  [[nodiscard]] Member& member(int rank) const { return at<Member>(layout_.members)[rank]; }
+
+  [[nodiscard]] std::size_t box_bytes() const { return layout_.box_bytes; }
+  [[nodiscard]] std::byte* box(int from, int to) const {
+    return at<std::byte>(layout_.boxes + pair(from, to) * box_bytes());
+  }
+
+  static constexpr std::size_t board_bytes = 128 * kib;
+  [[nodiscard]] std::byte* board(int rank, bool second) const {
+    return at<std::byte>(layout_.boards + (2 * rank + (second ? 1 : 0)) * board_bytes);
+  }
+
+  [[nodiscard]] std::size_t ring_bytes() const { return layout_.box_bytes; }
+  [[nodiscard]] std::byte* ring(int from, int to) const {
+    return at<std::byte>(layout_.rings + pair(from, to) * ring_bytes());
+  }
+  [[nodiscard]] RingCursors& cursors(int from, int to) const {
+    return at<RingCursors>(layout_.cursors)[pair(from, to)];
+  }
+
+ private:
+  struct Layout {
+    explicit Layout(std::size_t ranks);
+    std::size_t box_bytes, members, cursors, boxes, boards, rings, end;
+  };
+
+  template <class T>
+  [[nodiscard]] T* at(std::size_t offset) const {
+    return reinterpret_cast<T*>(base_ + offset);
+  }
+
+  [[nodiscard]] std::size_t pair(int from, int to) const { return from * ranks_ + to; }
+
+  std::size_t ranks_;
+  Layout layout_;
+  std::shared_ptr<const Mapping> mapping_;
+  std::byte* base_;
+};
+
+}  // namespace shoal::shm
