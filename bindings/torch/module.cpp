@@ -1,0 +1,46 @@
+// shoal._torch
+
+#include <pybind11/pybind11.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "backend.h"
+
+namespace py = pybind11;
+
+namespace shoal::torch_binding {
+namespace {
+
+unsigned long main_thread = 0;
+
+}  // namespace
+
+// Only Ctrl-C ends a wait. Handlers of other signals run once the call is over, as they do with
+// other backends, so that they may make collective calls themselves.
+void check_python_interrupt() {
+  if (PyThread_get_thread_ident() != main_thread || Py_IsInitialized() == 0) return;
+  const py::gil_scoped_acquire gil;
+  if (PyOS_InterruptOccurred() == 0) return;
+  PyErr_SetInterrupt();
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+void without_gil(const std::function<void()>& body) {
+  std::optional<py::gil_scoped_release> released;
+  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
+  body();
+}
+
+PYBIND11_MODULE(_torch, module) {
+  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+  main_thread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+
+  module.def("create_backend", &Backend::create, WithoutGil());
+  module.def(
+      "close_all", [] { Communicator::close_all(); }, WithoutGil());
+  module.def("empty", [](const std::vector<std::int64_t>& sizes, at::ScalarType type) {
+    return shared_empty(sizes, type);
+  });
+}
+
+}  // namespace shoal::torch_binding

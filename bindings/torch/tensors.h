@@ -1,0 +1,48 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shoal/array.h"
+
+namespace shoal::torch_binding {
+
+// An uninitialised CPU tensor in a SharedBuffer.
+at::Tensor shared_empty(at::IntArrayRef sizes, at::ScalarType type);
+
+// Shows tensors as the contiguous arrays that collectives take, in the tensors' logical order. One
+// that is laid out in any other way is stood in for by a copy.
+class Arrays {
+ public:
+  // `reject` is given the reason when a tensor cannot be used, and must throw.
+  explicit Arrays(std::function<void(const std::string&)> reject) : reject_(std::move(reject)) {}
+
+  Input read(const at::Tensor& tensor);
+  Output write(const at::Tensor& tensor);
+  Output update(const at::Tensor& tensor);
+
+  std::vector<Input> read(at::TensorList tensors);
+  std::vector<Output> write(at::TensorList tensors);
+
+  // Copies the stand-ins of written tensors to those tensors.
+  void write_back();
+
+  [[nodiscard]] bool has_stand_ins() const { return !stand_ins_.empty(); }
+
+ private:
+  struct StandIn {
+    at::Tensor copy;
+    at::Tensor target;  // Undefined if it is only read.
+  };
+
+  Output view(const at::Tensor& tensor, bool is_read, bool is_written);
+
+  std::function<void(const std::string&)> reject_;
+  std::vector<StandIn> stand_ins_;
+};
+
+}  // namespace shoal::torch_binding

@@ -1,0 +1,24 @@
+"""Makes "shoal" a backend name that torch.distributed knows."""
+
+import atexit
+import multiprocessing.util
+from typing import Any
+
+
+def register() -> None:
+    import torch.distributed as dist
+
+    from shoal._native import native
+
+    if hasattr(dist.Backend, "SHOAL"):
+        return
+
+    def create(options: Any, _backend_options: object) -> Any:
+        # A rank that ends without leaving its groups looks to its peers like one that was killed.
+        # multiprocessing's children skip atexit, and forget the finalizers of their parent.
+        multiprocessing.util.Finalize(None, native.close_all, exitpriority=-100)
+        return native.create_backend(options)
+
+    dist.Backend.register_backend("shoal", create, extended_api=True, devices=["cpu"])
+    # Our threads must have stopped before the interpreter does.
+    atexit.register(native.close_all)
