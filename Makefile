@@ -1,0 +1,104 @@
+# Each target installs what it needs: system packages, .venv/ and Python packages.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+UV_INSTALL := .venv/bin/uv pip install --system-certs --python .venv/bin/python
+CTEST := ctest --output-on-failure --no-tests=error --test-dir
+
+# Versions of clang-format disagree, and the sources follow version 14.
+CLANG_FORMAT = $$(command -v clang-format-14 || echo clang-format)
+CXX_FILES = $(shell find include src bindings tests benchmarks -name '*.cpp' -o -name '*.h')
+
+.PHONY: build demo test lint format test-cpp test-asan test-tsan test-python test-torch-suite \
+	bench build-tests
+# The builds are parallel inside, and several targets share build/python.
+.NOTPARALLEL:
+
+# $(call install_shoal,TESTS,BENCHMARKS): an incremental, editable build in build/python.
+install_shoal = SKBUILD_CMAKE_DEFINE="SHOAL_BUILD_TORCH=ON;SHOAL_BUILD_TESTS=$(1);SHOAL_BUILD_BENCHMARKS=$(2)" \
+	$(UV_INSTALL) --no-build-isolation --no-deps --reinstall-package shoal --editable .
+
+build: .venv/installed-base
+	@echo "Building Shoal. The first build takes a few minutes."
+	$(call install_shoal,OFF,OFF)
+
+demo: build
+	.venv/bin/python -m shoal.demo $(ARGS)
+
+bench: .venv/installed-bench build/peers/openmpi/installed build/peers/mpich/installed
+	$(call install_shoal,OFF,ON)
+	.venv/bin/python -m benchmarks $(ARGS)
+
+test: lint test-cpp test-asan test-tsan test-python
+
+# The benchmarks are built too, so that clang-tidy sees them.
+build-tests: .venv/installed-test build/peers/mpich/installed | system-gtest
+	@echo "Building Shoal and its tests. The first build takes a few minutes."
+	$(call install_shoal,ON,ON)
+
+test-cpp: build-tests
+	$(CTEST) build/python
+
+test-asan: SANITIZERS := address,undefined
+test-tsan: SANITIZERS := thread
+# Older sanitizers crash at start-up under the address randomisation of newer kernels.
+test-asan test-tsan: FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+test-asan test-tsan: test-%: | system-base system-gtest
+	cmake -S . -B build/$* -G Ninja -DSHOAL_BUILD_TESTS=ON -DSHOAL_SANITIZE=$(SANITIZERS) \
+		-DCMAKE_CXX_FLAGS_RELEASE=-O1
+	cmake --build build/$*
+	$(FIXED_ADDRESSES) $(CTEST) build/$*
+
+test-python: build-tests
+	.venv/bin/pytest tests $(ARGS)
+
+test-torch-suite: build .venv/installed-test
+	.venv/bin/python tests/torch_suite/run.py $(ARGS)
+
+lint: build-tests .venv/installed-lint | system-format system-tidy
+	@echo clang-format; $(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
+	.venv/bin/ruff format --check
+	.venv/bin/ruff check
+	.venv/bin/mypy
+	run-clang-tidy -p build/python -j $(JOBS) -quiet -extra-arg=-fno-caret-diagnostics
+
+format: .venv/installed-lint | system-format
+	@$(CLANG_FORMAT) -i $(CXX_FILES)
+	.venv/bin/ruff check --select I --fix
+	.venv/bin/ruff format
+
+# Set-up
+
+system-base: PACKAGES := g++ cmake ninja-build libhwy-dev libfmt-dev python3-venv python3-dev \
+	ca-certificates
+system-gtest: PACKAGES := libgtest-dev libgmock-dev
+system-format: PACKAGES := 'clang-format-14|clang-format'
+system-tidy: PACKAGES := clang-tidy
+.PHONY: system-base system-gtest system-format system-tidy
+system-base system-gtest system-format system-tidy:
+	@scripts/install_system_packages.sh $(PACKAGES)
+
+.venv/bin/pip: | system-base
+	$(PYTHON) -m venv .venv
+
+.venv/installed-uv: | .venv/bin/pip
+	.venv/bin/python -m pip install --quiet --upgrade uv tomli
+	@touch $@
+
+.venv/installed-base: pyproject.toml | .venv/installed-uv
+	.venv/bin/python scripts/build_requirements.py | \
+		$(UV_INSTALL) --compile-bytecode -r - -r pyproject.toml --extra torch
+	@touch $@
+
+.venv/installed-test .venv/installed-lint .venv/installed-bench: \
+		.venv/installed-%: .venv/installed-base
+	$(UV_INSTALL) --compile-bytecode --group $*
+	@touch $@
+
+build/peers/%/installed: pyproject.toml | .venv/installed-uv
+	$(UV_INSTALL) --target $(@D) --group $*
+	@touch $@
