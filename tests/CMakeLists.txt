@@ -3,9 +3,6 @@ find_package(GTest REQUIRED)
 # One program per layer.
 foreach(layer host kernels transport collectives)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
-  if(NOT sources)
-    continue()
-  endif()
   add_executable(${layer}_test ${sources})
   target_include_directories(${layer}_test PRIVATE ${PROJECT_SOURCE_DIR}/src .)
   target_link_libraries(${layer}_test

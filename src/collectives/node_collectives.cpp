@@ -142,12 +142,13 @@ void NodeCollectives::move(const Call& call) {
     if (!to.empty() && to.data() != from) copy(to.data(), from, to.size());
   };
 
+  // This rank's own piece goes first, since another may be about to overwrite it.
   if (direct) {
+    deliver(chunk_of(call.receives[me_], 0, longest), sends[me_].data);
     for (const int peer : others_) {
       const auto to = chunk_of(call.receives[peer], 0, longest);
       if (!to.empty()) deliver(to, offered_input(peer, to.size()));
     }
-    deliver(chunk_of(call.receives[me_], 0, longest), sends[me_].data);
     return end_direct();
   }
   for (std::size_t offset = 0;;) {
