@@ -1,0 +1,25 @@
+"""The `shoal` command. Torch takes seconds to import, so it waits until the options are checked."""
+
+import argparse
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from shoal._command import run_command
+from shoal.bench import command as bench
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="shoal", description="Fast, checked collectives for PyTorch on many processes."
+    )
+    parser.add_argument("--version", action="version", version=f"shoal {version('shoal')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    bench_parser = commands.add_parser(
+        "bench", help="measure the collectives on this machine", description=bench.DESCRIPTION
+    )
+    bench.add_options(bench_parser)
+    bench_parser.set_defaults(run=bench.run)
+
+    options = parser.parse_args(argv)
+    return run_command(lambda: options.run(options))
