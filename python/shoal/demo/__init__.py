@@ -1,0 +1,1 @@
+"""Trains a small GPT on two ranks: `python -m shoal.demo`."""

@@ -1,0 +1,86 @@
+"""The demo's options and display."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+)
+
+from shoal._command import positive_int, run_command
+from shoal.demo.text import MAX_CHARACTERS, MIN_CHARACTERS, python_reference, read_text
+
+_RANKS = 2
+_LOSS_LINES = 8
+_PROMPT_CHARACTERS = 12
+_SAMPLE_BYTES = 400
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m shoal.demo",
+        description="Trains a small GPT with DistributedDataParallel on two ranks, over Shoal.",
+    )
+    parser.add_argument(
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help=f"UTF-8 text of {MIN_CHARACTERS} to {MAX_CHARACTERS:,} characters "
+        "(default: Python's language reference)",
+    )
+    parser.add_argument("--steps", type=positive_int, default=720, help="(default: %(default)s)")
+    return parser.parse_args()
+
+
+def _run(path: Path | None, steps: int) -> None:
+    text = read_text(path) if path else python_reference()
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console.print(
+        f'Training a GPT on {_RANKS} ranks with DDP and the "shoal" backend.\n'
+        f"Text: {path or 'the Python language reference'}, {len(text):,} bytes\n"
+    )
+
+    import torch
+
+    from shoal._launch import launch
+    from shoal.demo.model import Gpt
+    from shoal.demo.train import train
+
+    prompt = text[: 4 * _PROMPT_CHARACTERS].decode(errors="ignore")[:_PROMPT_CHARACTERS].encode()
+
+    def work() -> Iterator[float | bytes]:
+        torch.manual_seed(0)
+        model = Gpt()
+        yield from train(model, text, steps)
+        yield model.generate(prompt, _SAMPLE_BYTES)
+
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
+    progress = Progress(*columns, TimeElapsedColumn(), console=console, refresh_per_second=4)
+    with launch(work, _RANKS, "shoal") as reports, progress:
+        task = progress.add_task("starting", total=steps)
+        losses = []
+        for step, report in enumerate(reports, start=1):
+            if isinstance(report, bytes):
+                sample = report.decode(errors="replace")
+                continue
+            losses.append(report)
+            progress.update(task, completed=step, description=f"loss {report:.3f}")
+            if step in (1, steps) or step % max(1, steps // _LOSS_LINES) == 0:
+                console.print(f"step {step:>5}  loss {fmean(losses):.3f}")
+                losses.clear()
+
+    console.print("\nThe model continues the text's first words:\n", style="bold")
+    console.print("".join(c for c in sample if c.isprintable() or c in "\n\t"))
+
+
+if __name__ == "__main__":
+    options = _parse_options()
+    sys.exit(run_command(lambda: _run(options.text, options.steps)))
