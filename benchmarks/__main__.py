@@ -1,0 +1,75 @@
+"""Prints the tables of docs/performance.md."""
+
+import argparse
+import platform
+import re
+import sys
+from importlib.metadata import distributions
+from pathlib import Path
+
+from benchmarks import against_mpi, memory, through_torch
+from benchmarks.plan import BUILD, SUITES, Plan
+from benchmarks.report import Targets
+from shoal._command import list_of, one_of, positive_float, run_command
+from shoal._launch import usable_cores
+from shoal.bench.cells import MAIN_COLLECTIVES
+from shoal.bench.sizes import parse_size
+
+_SECTIONS = {
+    "mpi": against_mpi.run,
+    "torch": through_torch.run_two_ranks,
+    "eight-ranks": through_torch.run_eight_ranks,
+    "memory": memory.run,
+}
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="Times Shoal against its peers and prints Markdown. Lists take commas.",
+    )
+    lists = {"sections": list(_SECTIONS), "suites": list(SUITES), "collectives": MAIN_COLLECTIVES}
+    for name, choices in lists.items():
+        parser.add_argument(
+            f"--{name}",
+            type=list_of(one_of(choices)),
+            default=choices,
+            metavar="LIST",
+            help=f"(default: {','.join(choices)})",
+        )
+    parser.add_argument(
+        "--sizes", type=list_of(parse_size), metavar="LIST", help="in place of each suite's own"
+    )
+    parser.add_argument(
+        "--seconds", type=positive_float, default=0.15, help="per figure (default: %(default)s)"
+    )
+    return parser.parse_args()
+
+
+def _describe_machine() -> str:
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    folders = [*sys.path, *map(str, BUILD.glob("peers/*"))]
+    versions = [
+        f"{name} {found.version}"
+        for name in ("shoal", "torch", "deepspeed", "openmpi", "mpich")
+        if (found := next(iter(distributions(name=name, path=folders)), None))
+    ]
+    return (
+        f"{models[0] if models else platform.machine()}, {usable_cores()} cores, "
+        f"Linux {platform.release()}; {', '.join(versions)}."
+    )
+
+
+def _run(options: argparse.Namespace) -> None:
+    plan = Plan(options.suites, options.collectives, options.sizes, options.seconds)
+    print(_describe_machine(), end="\n\n", flush=True)
+    targets = Targets()
+    for name in options.sections:
+        print(f"Measuring {name}...", file=sys.stderr)
+        _SECTIONS[name](plan, targets)
+    targets.print()
+
+
+if __name__ == "__main__":
+    options = _parse_options()
+    sys.exit(run_command(lambda: _run(options)))
