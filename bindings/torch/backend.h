@@ -13,6 +13,9 @@ namespace shoal::torch_binding {
 void check_python_interrupt();
 void without_gil(const std::function<void()>& body);
 
+// Call once, before any group exists.
+void pass_lazy_views_to_backend();
+
 // The "shoal" backend of torch.distributed. Where torch has renamed a method, we override the old
 // name, which all versions have and the new one forwards to.
 class Backend final : public c10d::Backend {

@@ -35,6 +35,8 @@ PYBIND11_MODULE(_torch, module) {
   main_thread =
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
 
+  pass_lazy_views_to_backend();
+
   module.def("create_backend", &Backend::create, WithoutGil());
   module.def(
       "close_all", [] { Communicator::close_all(); }, WithoutGil());

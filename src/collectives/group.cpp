@@ -38,11 +38,15 @@ std::shared_ptr<Group> Group::form(Store& store, int rank, int size, GroupOption
   const auto patrol = [&] {
     if (options.check_interrupt) options.check_interrupt();
     if (parent == nullptr) return;
-    for (const int member : options.ranks_in_parent) {
-      if (parent->peer(member)->is_alive()) continue;
-      fail(ErrorKind::peer_lost, "{} of group \"{}\" died or exited before joining group \"{}\"",
-           parent->name_of(member), parent->group_name(), options.name);
-    }
+    // Members that exited in good order may have done so because another died.
+    const auto& members = options.ranks_in_parent;
+    auto gone = std::ranges::find_if(members, [&](int member) { return parent->has_died(member); });
+    const bool died = gone != members.end();
+    if (!died)
+      gone = std::ranges::find_if(members, [&](int m) { return !parent->peer(m)->is_alive(); });
+    if (gone == members.end()) return;
+    fail(ErrorKind::peer_lost, "{} of group \"{}\" {} before joining group \"{}\"",
+         parent->name_of(*gone), parent->group_name(), died ? "died" : "exited", options.name);
   };
   shm::Membership membership = shm::meet({store, rank, size, options.name, options.timeout,
                                           parent != nullptr && parent->is_crowded(), patrol});

@@ -106,6 +106,8 @@ std::optional<Error> Rounds::find_trouble(bool patrol, Clock::time_point deadlin
     const bool left = node_.has_left(rank);
     if (has_arrived(rank)) continue;
     if (left) {
+      // It may have left because another died.
+      if (auto death = node_.find_death()) return death;
       return Error(ErrorKind::peer_lost,
                    fmt::format("{} exited or left before {}; {}", node_.name_of(rank), this_call(),
                                describe_last_call(node_, rank)));
@@ -115,8 +117,8 @@ std::optional<Error> Rounds::find_trouble(bool patrol, Clock::time_point deadlin
     }
   }
   if (stalled.empty()) return std::nullopt;
-  return Error(ErrorKind::timeout, fmt::format("timed out after {:g} s in {}, waiting for{}",
-                                               seconds_in(timeout_), this_call(), stalled));
+  return Error(ErrorKind::timeout, fmt::format("timed out in {}. The timeout is {:g} s. Missing:{}",
+                                               this_call(), seconds_in(timeout_), stalled));
 }
 
 // Every rank has seen the same signatures, so all come here, and can spend a round on details.
