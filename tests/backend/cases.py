@@ -183,8 +183,7 @@ class Case:
         allocate = shoal.empty if shared else torch.empty
         storage = allocate((offset + span + 64) * self.dtype.itemsize, dtype=torch.uint8)
         tensor = storage.fill_(GUARD).view(self.dtype).as_strided(shape, strides, offset)
-        may_negate = values is expected and self.layout == "any" and self.dtype in FLOATS
-        if may_negate and self._local.random() < 0.15:
+        if self.layout == "any" and self.dtype in FLOATS and self._local.random() < 0.15:
             tensor = tensor._neg_view()
         if values is not None:
             tensor.copy_(values)
