@@ -69,7 +69,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::create(const c10d::DistributedBackend
   return backend;
 }
 
-Backend::Backend(c10d::Store& store, int rank, int size, GroupOptions options)
+Backend::Backend(c10d::Store& store, int rank, int size, const GroupOptions& options)
     : c10d::Backend(rank, size),
       comm_(join(store, rank, size, options)),
       options_(c10::make_intrusive<Options>("shoal", options.timeout)) {

@@ -26,7 +26,7 @@ class Backend final : public c10d::Backend {
 
   static c10::intrusive_ptr<c10d::Backend> create(const c10d::DistributedBackendOptions& options);
 
-  Backend(c10d::Store& store, int rank, int size, GroupOptions options);
+  Backend(c10d::Store& store, int rank, int size, const GroupOptions& options);
   ~Backend() override;
 
   // NOLINTNEXTLINE(readability-const-return-type)

@@ -2,6 +2,7 @@
 
 import atexit
 import multiprocessing.util
+import os
 from typing import Any
 
 
@@ -20,5 +21,9 @@ def register() -> None:
         return native.create_backend(options)
 
     dist.Backend.register_backend("shoal", create, extended_api=True, devices=["cpu"])
+    # By default torch's flight recorder takes a Python traceback at each call, which costs more
+    # than a small collective, to learn what our errors say anyway. Its users set its size.
+    if not {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
+        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set()).add("shoal")
     # Our threads must have stopped before the interpreter does.
     atexit.register(native.close_all)

@@ -1,5 +1,6 @@
 #include "collectives/node_collectives.h"
 
+#include <array>
 #include <cstring>
 
 #include "collectives/overlap.h"
@@ -109,10 +110,11 @@ void NodeCollectives::end_direct() {
 }
 
 void NodeCollectives::stage(Via via, std::span<const Input> sends, std::size_t offset,
-                            std::size_t chunk) {
+                            std::size_t chunk, bool streaming) {
+  const auto copy = streaming ? kernels::stream : kernels::copy;
   for (const int peer : others_) {
     const auto part = chunk_of(sends[peer], offset, chunk);
-    if (!part.empty()) kernels::copy(staging_.outgoing(via, peer), part.data(), part.size());
+    if (!part.empty()) copy(staging_.outgoing(via, peer), part.data(), part.size());
     if (via == Via::board) break;
   }
 }
@@ -123,16 +125,40 @@ void NodeCollectives::combine(const Call& call, std::size_t bytes, std::size_t d
                    std::span(destinations_).first(destinations), bytes / size_of(call.type)});
 }
 
+void NodeCollectives::combine_into(const Call& call, std::span<std::byte> to, bool streaming) {
+  destinations_[0] = to.data();
+  if (!streaming) return combine(call, to.size(), 1);
+  alignas(cache_line) std::array<std::byte, 8 * kib> result;
+  destinations_[0] = result.data();
+  for (std::size_t done = 0; done < to.size(); done += result.size()) {
+    const std::size_t bytes = std::min(result.size(), to.size() - done);
+    combine(call, bytes, 1);
+    kernels::stream(to.data() + done, result.data(), bytes);
+    for (const std::byte*& source : sources_) source += bytes;
+  }
+}
+
 void NodeCollectives::move(const Call& call) {
   InputCopies copies;
   const Overlap overlap = overlap_of(call.sends, call.receives, me_);
   const auto sends = overlap == Overlap::shifted ? copies.make(call.sends) : call.sends;
   const bool same_for_all = call.kind == CallKind::broadcast || call.kind == CallKind::all_gather;
   const Via via = same_for_all ? staging_.to_all() : Via::boxes;
-  const std::size_t chunk = staging_.capacity(via);
+  std::size_t chunk = staging_.capacity(via);
+  // A broadcast's readers have nothing to do until the first chunk is there, nor its root during
+  // the last.
+  if (call.kind == CallKind::broadcast && !node_.is_crowded()) {
+    chunk = std::min(chunk, call.count * size_of(call.type) < 256 * kib ? 16 * kib : 32 * kib);
+  }
 
-  const auto [direct, longest] = start(call, offer_pieces(sends, overlap == Overlap::none),
-                                       longest_of(sends), [&] { stage(via, sends, 0, chunk); });
+  const Supply supply = offer_pieces(sends, overlap == Overlap::none);
+  const std::size_t my_longest = longest_of(sends);
+  const bool chooses =
+      call.root >= 0 && supply == Supply::staged && my_longest > chunk && !node_.is_crowded();
+  const bool streaming = chooses && store_chooser_.should_stream(my_longest);
+  const auto [direct, longest] =
+      start(call, supply, my_longest, [&] { stage(via, sends, 0, chunk, streaming); });
+  const auto started = chooses ? Clock::now() : Clock::time_point();
 
   std::size_t total = 0;
   for (const Output& receive : call.receives) total += receive.bytes();
@@ -159,10 +185,11 @@ void NodeCollectives::move(const Call& call) {
       deliver(chunk_of(call.receives[peer], offset, chunk), staging_.incoming(via, peer));
     }
     offset += chunk;
-    if (offset >= longest) return;
-    stage(via, sends, offset, chunk);
+    if (offset >= longest) break;
+    stage(via, sends, offset, chunk, streaming);
     rounds_.next();
   }
+  if (chooses) store_chooser_.record(Clock::now() - started, longest - chunk);
 }
 
 void NodeCollectives::reduce_scatter(const Call& call) {
@@ -170,6 +197,7 @@ void NodeCollectives::reduce_scatter(const Call& call) {
   const Overlap overlap = overlap_of(call.sends, call.receives, me_);
   const auto sends = overlap == Overlap::shifted ? copies.make(call.sends) : call.sends;
   const Output output = call.receives[me_];
+  const bool streaming = output.bytes() >= streaming_bytes && output.data != sends[me_].data;
   const std::size_t chunk = staging_.capacity(Via::boxes);
 
   const auto [direct, longest] =
@@ -180,8 +208,7 @@ void NodeCollectives::reduce_scatter(const Call& call) {
     if (output.count != 0) {
       for (const int peer : others_) sources_[peer] = offered_input(peer, output.bytes());
       sources_[me_] = sends[me_].data;
-      destinations_[0] = output.data;
-      combine(call, output.bytes(), 1);
+      combine_into(call, {output.data, output.bytes()}, streaming);
     }
     return end_direct();
   }
@@ -190,8 +217,7 @@ void NodeCollectives::reduce_scatter(const Call& call) {
     const auto to = chunk_of(output, offset, chunk);
     for (const int peer : others_) sources_[peer] = staging_.box(peer);
     sources_[me_] = chunk_of(sends[me_], offset, chunk).data();
-    destinations_[0] = to.data();
-    combine(call, to.size(), 1);
+    combine_into(call, to, streaming);
     offset += chunk;
     if (offset >= longest) return;
     stage(Via::boxes, sends, offset, chunk);

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "collectives/rounds.h"
+#include "collectives/store_chooser.h"
 #include "transport/shm/staging.h"
 
 namespace shoal {
@@ -47,8 +48,11 @@ class NodeCollectives {
   const std::byte* offered_input(int peer, std::size_t bytes);
   void end_direct();
 
-  void stage(Via via, std::span<const Input> sends, std::size_t offset, std::size_t chunk);
+  void stage(Via via, std::span<const Input> sends, std::size_t offset, std::size_t chunk,
+             bool streaming = false);
   void combine(const Call& call, std::size_t bytes, std::size_t destinations);
+
+  void combine_into(const Call& call, std::span<std::byte> to, bool streaming);
 
   void reduce_whole(const Call& call, Input input, Output output);
   void reduce_staged(const Call& call, std::size_t longest);
@@ -65,6 +69,7 @@ class NodeCollectives {
   std::vector<int> others_;  // From the next rank on, so that ranks do not all start on the same.
   shm::Staging staging_;
   std::vector<shm::HeapWindow> windows_;
+  StoreChooser store_chooser_;
 
   // Working space, kept so that a call allocates nothing.
   std::vector<const std::byte*> sources_;

@@ -69,20 +69,21 @@ void Rounds::post_and_wait() {
     while (arrived < node_.size() && (arrived == node_.rank() || has_arrived(arrived))) ++arrived;
     return arrived == node_.size();
   };
-  // Only a rank that completes the round wakes the others. Of those that post at the same time at
-  // least one sees all posts, by the fence in has_sleepers().
-  shm::Bell& bell = node_.segment().common().round_bell;
-  if (bell.has_sleepers() && ready()) return bell.ring();
-  if (!waiter_.spin(ready)) sleep_until(ready);
+  // Sleepers are woken by ranks that find the round complete without having slept. There is always
+  // one: of the last ranks to post, at least one sees all posts, by the fence in sleep_unless().
+  if (waiter_.spin(ready) || !sleep_until(ready)) node_.segment().common().round_bell.ring();
 }
 
+// Returns whether it slept.
 template <class Ready>
-void Rounds::sleep_until(const Ready& ready) {
-  const auto deadline = deadline_after(timeout_);
+bool Rounds::sleep_until(const Ready& ready) {
+  shm::Bell& bell = node_.segment().common().round_bell;
   const auto ready_or_failed = [&] { return ready() || node_.has_failed(); };
-  for (PatrolClock clock;;) {
-    node_.segment().common().round_bell.sleep_unless(ready_or_failed, patrol_interval);
-    if (ready()) return;
+  const auto deadline = deadline_after(timeout_);
+  PatrolClock clock;
+  for (bool slept = false;;) {
+    slept |= !bell.sleep_unless(ready_or_failed, patrol_interval);
+    if (ready()) return slept;
     const bool patrol = clock.is_due();
     if (patrol) waiter_.check_interrupt();
     // A peer may finish the round and then die or fail, which does not spoil the round.

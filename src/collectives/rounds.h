@@ -45,7 +45,7 @@ class Rounds {
 
   void post_and_wait();
   template <class Ready>
-  void sleep_until(const Ready& ready);
+  bool sleep_until(const Ready& ready);
   [[nodiscard]] std::optional<Error> find_trouble(bool patrol, Clock::time_point deadline) const;
   [[noreturn]] void explain_mismatch(const Call& call);
 

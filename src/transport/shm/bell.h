@@ -17,13 +17,9 @@ namespace shoal::shm {
 class alignas(128) Bell {
  public:
   // Call after changing the condition.
-  [[nodiscard]] bool has_sleepers() const {
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    return sleepers_.load(std::memory_order_relaxed) != 0;
-  }
-
   void ring() {
-    if (has_sleepers()) wake();
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (sleepers_.load(std::memory_order_relaxed) != 0) wake();
   }
 
   // Sleeps for `limit` at most, unless `ready()`, whose answer it returns.
