@@ -1,6 +1,8 @@
 #include "collectives/node_collectives.h"
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 #include "collectives/overlap.h"
@@ -57,7 +59,9 @@ NodeCollectives::Start NodeCollectives::start(const Call& call, Supply supply, s
   if (supply == Supply::staged) stage_first();
   bool any_staged = false;
   bool any_offered = false;
-  const auto signatures = rounds_.agree(call, supply, longest);
+  const bool is_one_line = size_ == 2 && (longest <= cache_line || supply == Supply::offered);
+  const auto signatures =
+      rounds_.agree(call, supply, longest, is_one_line ? staging_.next_box(others_[0]) : nullptr);
   for (int rank = 0; rank < size_; ++rank) {
     const Signature& signature = signatures[rank];
     any_staged |= signature.supply == Supply::staged;
@@ -148,7 +152,8 @@ void NodeCollectives::move(const Call& call) {
   // A broadcast's readers have nothing to do until the first chunk is there, nor its root during
   // the last.
   if (call.kind == CallKind::broadcast && !node_.is_crowded()) {
-    chunk = std::min(chunk, call.count * size_of(call.type) < 256 * kib ? 16 * kib : 32 * kib);
+    const std::size_t quarter = std::bit_floor(call.count * size_of(call.type) / 4);
+    chunk = std::min(chunk, std::clamp(quarter, 4 * kib, 32 * kib));
   }
 
   const Supply supply = offer_pieces(sends, overlap == Overlap::none);
@@ -231,7 +236,7 @@ void NodeCollectives::reduce(const Call& call, Input input, Output output) {
   InputCopies copies;
   if (overlap_of(input, output) == Overlap::shifted) input = copies.make({&input, 1}).front();
   const std::size_t bytes = input.bytes();
-  const std::size_t longest_whole = node_.is_crowded() ? 16 * kib : 2 * kib;
+  const std::size_t longest_whole = node_.is_crowded() ? 16 * kib : size_ == 2 ? 8 * kib : 2 * kib;
   if (bytes <= std::min(longest_whole, staging_.capacity(staging_.to_all()))) {
     return reduce_whole(call, input, output);
   }
@@ -274,7 +279,7 @@ void NodeCollectives::reduce(const Call& call, Input input, Output output) {
 
 void NodeCollectives::reduce_whole(const Call& call, Input input, Output output) {
   const Via via = staging_.to_all();
-  start(call, Supply::staged, 0, [&] {
+  start(call, Supply::staged, input.bytes(), [&] {
     if (size_ > 1) kernels::copy(staging_.outgoing(via, others_[0]), input.data, input.bytes());
   });
   staging_.turn(via);

@@ -39,7 +39,8 @@ std::string describe_last_call(const shm::Node& node, int rank) {
 Rounds::Rounds(shm::Node& node, const Waiter& waiter)
     : node_(node), waiter_(waiter), signatures_(node.size()) {}
 
-std::span<const Signature> Rounds::agree(const Call& call, Supply supply, std::size_t longest) {
+std::span<const Signature> Rounds::agree(const Call& call, Supply supply, std::size_t longest,
+                                         const std::byte* expected) {
   const int me = node_.rank();
   Signature& mine = signatures_[me] = sign(call, me, label_);
   mine.number = calls() + 1;
@@ -49,7 +50,7 @@ std::span<const Signature> Rounds::agree(const Call& call, Supply supply, std::s
 
   ++round_;
   write(post_of(me), mine);
-  post_and_wait();
+  post_and_wait(expected);
   for (int rank = 0; rank < node_.size(); ++rank) {
     if (rank != me) signatures_[rank] = read(post_of(rank));
   }
@@ -59,13 +60,15 @@ std::span<const Signature> Rounds::agree(const Call& call, Supply supply, std::s
 
 void Rounds::next() {
   ++round_;
-  post_and_wait();
+  post_and_wait(nullptr);
 }
 
-void Rounds::post_and_wait() {
+void Rounds::post_and_wait(const std::byte* expected) {
   post_of(node_.rank()).round.store(round_, std::memory_order_release);
   int arrived = 0;
   const auto ready = [&] {
+    // The line then crosses between the cores beside the post, instead of after it.
+    if (expected != nullptr) __builtin_prefetch(expected);
     while (arrived < node_.size() && (arrived == node_.rank() || has_arrived(arrived))) ++arrived;
     return arrived == node_.size();
   };

@@ -28,7 +28,9 @@ class Rounds {
   }
 
   // A call's first round. Returns every rank's signature, or throws if they disagree.
-  std::span<const Signature> agree(const Call& call, Supply supply, std::size_t longest);
+  // `expected` is a cache line that a peer is writing and that will be read next, or null.
+  std::span<const Signature> agree(const Call& call, Supply supply, std::size_t longest,
+                                   const std::byte* expected = nullptr);
 
   // One more round of the same call.
   void next();
@@ -43,7 +45,7 @@ class Rounds {
     return post_of(rank).round.load(std::memory_order_acquire) >= round_;
   }
 
-  void post_and_wait();
+  void post_and_wait(const std::byte* expected);
   template <class Ready>
   bool sleep_until(const Ready& ready);
   [[nodiscard]] std::optional<Error> find_trouble(bool patrol, Clock::time_point deadline) const;

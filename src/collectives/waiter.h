@@ -35,12 +35,14 @@ class Waiter {
   [[nodiscard]] bool spin(const Ready& ready) const {
     if (ready()) return true;
     if (node_.is_crowded()) return false;
-    for (int i = 0; i < spins; ++i) {
+    // A thread of ours shares its CPU with the user's computation, and would get it back late if it
+    // yielded. A user's thread yields soon, in case the peer is waiting for this very CPU.
+    const bool may_yield = !ThreadPool::owns_this_thread();
+    for (int spins = may_yield ? 100 : 1000; spins > 0; --spins) {
       relax();
       if (ready()) return true;
     }
-    // A thread of ours shares its CPU with the user's computation, and would get it back late.
-    if (ThreadPool::owns_this_thread()) return false;
+    if (!may_yield) return false;
     for (const auto end = Clock::now() + yield_time; Clock::now() < end;) {
       sched_yield();
       if (ready()) return true;
@@ -55,7 +57,6 @@ class Waiter {
   [[nodiscard]] bool is_checking_interrupt() const;
 
  private:
-  static constexpr int spins = 1000;
   static constexpr std::chrono::microseconds yield_time{500};
 
   static void relax() {

@@ -28,6 +28,11 @@ class Staging {
     return swapped_ ? segment_.box(peer, rank_) : segment_.box(rank_, peer);
   }
 
+  // The box that the peer is filling now.
+  [[nodiscard]] const std::byte* next_box(int peer) const {
+    return swapped_ ? segment_.box(rank_, peer) : segment_.box(peer, rank_);
+  }
+
   [[nodiscard]] std::byte* outgoing(Via via, int peer) const {
     return via == Via::boxes ? box(peer) : segment_.board(rank_, second_board_);
   }
