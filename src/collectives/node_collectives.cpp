@@ -113,13 +113,20 @@ void NodeCollectives::end_direct() {
   rounds_.next();
 }
 
+// A board is written once, on the first peer's behalf.
+kernels::Copy NodeCollectives::staging_copy(Via via, int peer, std::span<const std::byte> part,
+                                            bool streamed) const {
+  if (via == Via::board && peer != others_[0]) return {};
+  return {staging_.outgoing(via, peer), part.data(), part.size(), streamed && !part.empty()};
+}
+
 void NodeCollectives::stage(Via via, std::span<const Input> sends, std::size_t offset,
-                            std::size_t chunk, bool streaming) {
-  const auto copy = streaming ? kernels::stream : kernels::copy;
+                            std::size_t chunk, bool streamed) {
   for (const int peer : others_) {
-    const auto part = chunk_of(sends[peer], offset, chunk);
-    if (!part.empty()) copy(staging_.outgoing(via, peer), part.data(), part.size());
-    if (via == Via::board) break;
+    const kernels::Copy part =
+        staging_copy(via, peer, chunk_of(sends[peer], offset, chunk), streamed);
+    if (part.bytes != 0)
+      (streamed ? kernels::stream : kernels::copy)(part.to, part.from, part.bytes);
   }
 }
 
@@ -167,32 +174,36 @@ void NodeCollectives::move(const Call& call) {
 
   std::size_t total = 0;
   for (const Output& receive : call.receives) total += receive.bytes();
-  const auto copy =
-      total >= streaming_bytes && overlap == Overlap::none ? kernels::stream : kernels::copy;
-  const auto deliver = [&](std::span<std::byte> to, const std::byte* from) {
-    if (!to.empty() && to.data() != from) copy(to.data(), from, to.size());
+  const bool streams_output = total >= streaming_bytes && overlap == Overlap::none;
+  const auto delivery = [&](std::span<std::byte> to, const std::byte* from) -> kernels::Copy {
+    if (to.empty() || to.data() == from) return {};
+    return {to.data(), from, to.size(), streams_output};
   };
 
   // This rank's own piece goes first, since another may be about to overwrite it.
   if (direct) {
-    deliver(chunk_of(call.receives[me_], 0, longest), sends[me_].data);
+    kernels::Copy own = delivery(chunk_of(call.receives[me_], 0, longest), sends[me_].data);
     for (const int peer : others_) {
       const auto to = chunk_of(call.receives[peer], 0, longest);
-      if (!to.empty()) deliver(to, offered_input(peer, to.size()));
+      const std::byte* from = to.empty() ? nullptr : offered_input(peer, to.size());
+      kernels::copy_together(std::array{std::exchange(own, {}), delivery(to, from)});
     }
     return end_direct();
   }
-  for (std::size_t offset = 0;;) {
+  for (std::size_t offset = 0;; rounds_.next()) {
     staging_.turn(via);
-    deliver(chunk_of(call.receives[me_], offset, chunk),
-            chunk_of(sends[me_], offset, chunk).data());
+    const std::size_t next = offset + chunk;
+    kernels::Copy own = delivery(chunk_of(call.receives[me_], offset, chunk),
+                                 chunk_of(sends[me_], offset, chunk).data());
+    if (size_ == 1) kernels::copy_together({&own, 1});
     for (const int peer : others_) {
-      deliver(chunk_of(call.receives[peer], offset, chunk), staging_.incoming(via, peer));
+      kernels::copy_together(std::array{
+          std::exchange(own, {}),
+          delivery(chunk_of(call.receives[peer], offset, chunk), staging_.incoming(via, peer)),
+          staging_copy(via, peer, chunk_of(sends[peer], next, chunk), streaming)});
     }
-    offset += chunk;
+    offset = next;
     if (offset >= longest) break;
-    stage(via, sends, offset, chunk, streaming);
-    rounds_.next();
   }
   if (chooses) store_chooser_.record(Clock::now() - started, longest - chunk);
 }
@@ -312,11 +323,12 @@ void NodeCollectives::reduce_staged(const Call& call, std::size_t longest) {
     staging_.turn(Via::boxes);
     for (const int peer : others_) {
       const auto to = chunk_of(output_slices_[peer], offset, chunk);
-      kernels::copy(to.data(), staging_.box(peer), to.size());
+      const auto next = chunk_of(input_slices_[peer], offset + chunk, chunk);
+      kernels::copy_together(std::array{kernels::Copy{to.data(), staging_.box(peer), to.size()},
+                                        staging_copy(Via::boxes, peer, next, false)});
     }
     offset += chunk;
     if (offset >= longest) return;
-    stage(Via::boxes, input_slices_, offset, chunk);
     rounds_.next();
   }
 }

@@ -4,6 +4,7 @@
 
 #include "collectives/rounds.h"
 #include "collectives/store_chooser.h"
+#include "kernels/copy.h"
 #include "transport/shm/staging.h"
 
 namespace shoal {
@@ -48,8 +49,10 @@ class NodeCollectives {
   const std::byte* offered_input(int peer, std::size_t bytes);
   void end_direct();
 
+  [[nodiscard]] kernels::Copy staging_copy(Via via, int peer, std::span<const std::byte> part,
+                                           bool streamed) const;
   void stage(Via via, std::span<const Input> sends, std::size_t offset, std::size_t chunk,
-             bool streaming = false);
+             bool streamed = false);
   void combine(const Call& call, std::size_t bytes, std::size_t destinations);
 
   void combine_into(const Call& call, std::span<std::byte> to, bool streaming);

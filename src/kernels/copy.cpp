@@ -69,14 +69,43 @@ void copy(std::byte* to, const std::byte* from, std::size_t bytes) {
 }
 
 // Only whole cache lines are streamed: part of one would cost a read from memory as well.
-void stream(std::byte* to, const std::byte* from, std::size_t bytes) {
+HWY_INLINE void stream_unfenced(std::byte* to, const std::byte* from, std::size_t bytes) {
   std::size_t at = HWY_MIN(bytes, bytes_to_line_boundary(to));
   copy(to, from, at);
   for (; bytes - at >= block_bytes; at += block_bytes) {
     copy_exactly<block_bytes, Stores::streamed>(to + at, from + at);
   }
   copy(to + at, from + at, bytes - at);
+}
+
+void stream(std::byte* to, const std::byte* from, std::size_t bytes) {
+  stream_unfenced(to, from, bytes);
   hwy::FlushStream();
+}
+
+void copy_together(std::span<const Copy> copies) {
+  constexpr std::size_t stretch = 1024;
+  std::size_t longest = 0;
+  bool any_streamed = false;
+  for (const Copy& one : copies) {
+    longest = HWY_MAX(longest, one.bytes);
+    any_streamed |= one.streamed;
+  }
+  for (std::size_t at = 0; at < longest; at += stretch) {
+    for (const Copy& one : copies) {
+      // A streamed copy runs a little ahead, so that its stretches end on its own cache lines.
+      const std::size_t lead = one.streamed ? bytes_to_line_boundary(one.to) : 0;
+      const std::size_t first = at == 0 ? 0 : at + lead;
+      const std::size_t last = HWY_MIN(at + stretch + lead, one.bytes);
+      if (first >= last) continue;
+      if (one.streamed) {
+        stream_unfenced(one.to + first, one.from + first, last - first);
+      } else {
+        copy(one.to + first, one.from + first, last - first);
+      }
+    }
+  }
+  if (any_streamed) hwy::FlushStream();
 }
 
 }  // namespace
@@ -88,6 +117,7 @@ namespace shoal::kernels {
 
 HWY_EXPORT(copy);
 HWY_EXPORT(stream);
+HWY_EXPORT(copy_together);
 
 void copy(std::byte* to, const std::byte* from, std::size_t bytes) {
   HWY_DYNAMIC_DISPATCH(copy)(to, from, bytes);
@@ -95,6 +125,10 @@ void copy(std::byte* to, const std::byte* from, std::size_t bytes) {
 
 void stream(std::byte* to, const std::byte* from, std::size_t bytes) {
   HWY_DYNAMIC_DISPATCH(stream)(to, from, bytes);
+}
+
+void copy_together(std::span<const Copy> copies) {
+  HWY_DYNAMIC_DISPATCH(copy_together)(copies);
 }
 
 }  // namespace shoal::kernels
