@@ -26,6 +26,7 @@ endif()
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(Threads REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(shoal SHARED ${sources})
@@ -36,7 +37,7 @@ target_compile_options(shoal PRIVATE -fno-semantic-interposition -fvisibility-in
 target_link_options(shoal PRIVATE LINKER:-Bsymbolic-functions)
 target_include_directories(shoal
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
-  PRIVATE src)
+  PRIVATE src ${XXHASH_INCLUDE_DIR})
 target_link_libraries(shoal PRIVATE fmt::fmt hwy::hwy Threads::Threads)
 
 if(SKBUILD)

@@ -14,10 +14,13 @@ Python_add_library(_torch MODULE WITH_SOABI ${sources})
 set_target_properties(_torch PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
 target_compile_options(_torch PRIVATE -O2)
+target_include_directories(_torch PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # The pybind11 among these headers is the one whose types torch's Python objects have.
 target_include_directories(_torch SYSTEM PRIVATE ${torch_dir}/include)
 target_link_directories(_torch PRIVATE ${torch_dir}/lib)
-target_link_libraries(_torch PRIVATE shoal c10 torch_cpu torch_python)
+# Without OpenMP, at::parallel_for quietly uses one thread.
+find_package(OpenMP REQUIRED)
+target_link_libraries(_torch PRIVATE shoal c10 torch_cpu torch_python OpenMP::OpenMP_CXX)
 install(TARGETS _torch LIBRARY DESTINATION shoal)
 
 file(CONFIGURE OUTPUT _build.py CONTENT "TORCH_VERSION = \"${torch_version}\"\n")

@@ -40,6 +40,8 @@ class Backend final : public c10d::Backend {
   void shutdown() override;
   void waitForPendingWorks() override;
 
+  Communicator& communicator() { return comm_; }
+
   bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                           const std::vector<int>& ranks,

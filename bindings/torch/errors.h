@@ -6,14 +6,18 @@
 
 namespace shoal::torch_binding {
 
-// Rethrows Shoal's errors as the ones that torch's users catch.
+// Throws the error that torch's users catch.
+[[noreturn]] inline void throw_for_torch(const Error& error) {
+  if (error.kind() == ErrorKind::invalid_argument) C10_THROW_ERROR(ValueError, error.what());
+  C10_THROW_ERROR(DistBackendError, error.what());
+}
+
 template <class Body>
 auto translating_errors(const Body& body) {
   try {
     return body();
   } catch (const Error& error) {
-    if (error.kind() == ErrorKind::invalid_argument) C10_THROW_ERROR(ValueError, error.what());
-    C10_THROW_ERROR(DistBackendError, error.what());
+    throw_for_torch(error);
   }
 }
 

@@ -30,12 +30,15 @@ void without_gil(const std::function<void()>& body) {
   body();
 }
 
+void define_optimizer(py::module_& module);
+
 PYBIND11_MODULE(_torch, module) {
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
   main_thread =
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
 
   pass_lazy_views_to_backend();
+  define_optimizer(module);
 
   module.def("create_backend", &Backend::create, WithoutGil());
   module.def(

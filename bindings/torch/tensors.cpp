@@ -4,6 +4,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 
 #include "errors.h"
 #include "shoal/shared_buffer.h"
@@ -23,57 +24,41 @@ struct SharedAllocator final : c10::Allocator {
   }
 };
 
+constexpr auto data_types = std::to_array<std::pair<at::ScalarType, DataType>>({
+    {at::kFloat, DataType::float32},
+    {at::kBFloat16, DataType::bfloat16},
+    {at::kHalf, DataType::float16},
+    {at::kDouble, DataType::float64},
+    {at::kLong, DataType::int64},
+    {at::kInt, DataType::int32},
+    {at::kByte, DataType::uint8},
+    {at::kBool, DataType::boolean},
+    {at::kChar, DataType::int8},
+    {at::kShort, DataType::int16},
+    {at::kUInt16, DataType::uint16},
+    {at::kUInt32, DataType::uint32},
+    {at::kUInt64, DataType::uint64},
+    {at::kComplexHalf, DataType::complex32},
+    {at::kComplexFloat, DataType::complex64},
+    {at::kComplexDouble, DataType::complex128},
+    {at::kFloat8_e4m3fn, DataType::float8_e4m3fn},
+    {at::kFloat8_e5m2, DataType::float8_e5m2},
+    {at::kFloat8_e4m3fnuz, DataType::float8_e4m3fnuz},
+    {at::kFloat8_e5m2fnuz, DataType::float8_e5m2fnuz},
+});
+
 DataType data_type_for(at::ScalarType type) {
-  switch (type) {
-    case at::kBool:
-      return DataType::boolean;
-    case at::kByte:
-      return DataType::uint8;
-    case at::kChar:
-      return DataType::int8;
-    case at::kUInt16:
-      return DataType::uint16;
-    case at::kShort:
-      return DataType::int16;
-    case at::kUInt32:
-      return DataType::uint32;
-    case at::kInt:
-      return DataType::int32;
-    case at::kUInt64:
-      return DataType::uint64;
-    case at::kLong:
-      return DataType::int64;
-    case at::kHalf:
-      return DataType::float16;
-    case at::kBFloat16:
-      return DataType::bfloat16;
-    case at::kFloat:
-      return DataType::float32;
-    case at::kDouble:
-      return DataType::float64;
-    case at::kComplexHalf:
-      return DataType::complex32;
-    case at::kComplexFloat:
-      return DataType::complex64;
-    case at::kComplexDouble:
-      return DataType::complex128;
-    case at::kFloat8_e4m3fn:
-      return DataType::float8_e4m3fn;
-    case at::kFloat8_e5m2:
-      return DataType::float8_e5m2;
-    case at::kFloat8_e4m3fnuz:
-      return DataType::float8_e4m3fnuz;
-    case at::kFloat8_e5m2fnuz:
-      return DataType::float8_e5m2fnuz;
-    default:
-      return DataType::byte;
+  for (const auto& [theirs, ours] : data_types) {
+    if (theirs == type) return ours;
   }
+  return DataType::byte;
 }
 
-Output array_of(const at::Tensor& dense, DataType type, bool is_written) {
-  // Asking for a mutable pointer ends a lazy clone's sharing.
-  void* data = is_written ? dense.mutable_data_ptr() : const_cast<void*>(dense.const_data_ptr());
-  return {data, dense.nbytes() / size_of(type), type};
+at::ScalarType scalar_type_for(DataType type) {
+  for (const auto& [theirs, ours] : data_types) {
+    if (ours == type) return theirs;
+  }
+  return at::kByte;
 }
 
 // torch has no copy kernel for some of the types that we move as bytes.
@@ -84,6 +69,26 @@ at::Tensor copyable(const at::Tensor& tensor) {
 }
 
 }  // namespace
+
+Output array_of(const at::Tensor& dense, bool is_written) {
+  const DataType type = data_type_for(dense.scalar_type());
+  // Asking for a mutable pointer ends a lazy clone's sharing.
+  void* data = is_written ? dense.mutable_data_ptr() : const_cast<void*>(dense.const_data_ptr());
+  return {data, dense.nbytes() / size_of(type), type};
+}
+
+at::Tensor tensor_over(Input array, std::shared_ptr<void> owner) {
+  return at::from_blob(
+      const_cast<std::byte*>(array.data), {static_cast<std::int64_t>(array.count)},
+      [owner = std::move(owner)](void*) {}, at::TensorOptions(scalar_type_for(array.type)),
+      c10::kCPU);
+}
+
+bool is_dense_in(const at::Tensor& tensor, at::IntArrayRef dim_order) {
+  if (tensor.layout() != at::kStrided || tensor.dim() != std::ssize(dim_order)) return false;
+  if (std::ranges::is_sorted(dim_order)) return tensor.is_contiguous();
+  return tensor.detach().permute(dim_order).is_contiguous();
+}
 
 at::Tensor shared_empty(at::IntArrayRef sizes, at::ScalarType type) {
   static auto* const allocator = new SharedAllocator;  // Tensors may outlive static objects.
@@ -99,9 +104,8 @@ Output Arrays::view(const at::Tensor& tensor, bool is_read, bool is_written) {
   if (tensor.numel() != 0 && tensor.storage().data() == nullptr) {
     reject_("a tensor's storage has been freed");
   }
-  const DataType type = data_type_for(tensor.scalar_type());
   if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg()) {
-    return array_of(tensor, type, is_written);
+    return array_of(tensor, is_written);
   }
   if (is_written && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     reject_("several elements of an output share one memory location; clone() it first");
@@ -112,7 +116,8 @@ Output Arrays::view(const at::Tensor& tensor, bool is_read, bool is_written) {
   at::Tensor copy = at::empty(source.sizes(), at::TensorOptions(source.scalar_type()));
   if (is_read) copy.copy_(source);
   stand_ins_.push_back({copy, is_written ? source : at::Tensor()});
-  return array_of(copy, type, true);
+  const DataType type = data_type_for(tensor.scalar_type());
+  return {copy.mutable_data_ptr(), copy.nbytes() / size_of(type), type};
 }
 
 Input Arrays::read(const at::Tensor& tensor) {

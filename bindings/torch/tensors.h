@@ -14,6 +14,15 @@ namespace shoal::torch_binding {
 // An uninitialised CPU tensor in a SharedBuffer.
 at::Tensor shared_empty(at::IntArrayRef sizes, at::ScalarType type);
 
+// The memory of a CPU tensor without gaps, in the order it is stored.
+Output array_of(const at::Tensor& dense, bool is_written);
+
+// A flat tensor on an array of floats, bytes or 32- or 64-bit integers, which `owner` keeps alive.
+at::Tensor tensor_over(Input array, std::shared_ptr<void> owner = nullptr);
+
+// Whether `tensor.permute(dim_order)` is contiguous.
+bool is_dense_in(const at::Tensor& tensor, at::IntArrayRef dim_order);
+
 // Shows tensors as the contiguous arrays that collectives take, in the tensors' logical order. One
 // that is laid out in any other way is stood in for by a copy.
 class Arrays {

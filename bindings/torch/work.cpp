@@ -94,8 +94,8 @@ bool TorchWork::wait(std::chrono::milliseconds timeout) {
         throw Error(ErrorKind::timeout, c10::str("the wait timed out after ", timeout.count(),
                                                  " ms; the call goes on"));
       }
-    } catch (const Error&) {
-      if (!is_done()) translating_errors([] { throw; });
+    } catch (const Error& error) {
+      if (!is_done()) throw_for_torch(error);
     }
   }
   settle();

@@ -125,7 +125,7 @@ class Communicator {
 
   /// Forms one group from the ranks of each color, ordered by key and then by rank. Collective.
   /// Ranks with a negative color get none.
-  std::optional<Communicator> split(int color, int key = 0);
+  std::optional<Communicator> split(int color, int key = 0, const std::string& name = "");
 
   void set_timeout(std::chrono::milliseconds timeout);
 

@@ -5,15 +5,26 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shoal import optim
+    from shoal._init import init
     from shoal._memory import empty
+    from shoal.checkpoint import export_model, load_checkpoint, save_checkpoint
 
-__all__ = ["empty"]
+__all__ = ["empty", "export_model", "init", "load_checkpoint", "optim", "save_checkpoint"]
 
 # These need torch, which takes seconds to import, so they load on first use.
-_HOMES = {"empty": "shoal._memory"}
+_HOMES = {
+    "empty": "shoal._memory",
+    "export_model": "shoal.checkpoint",
+    "init": "shoal._init",
+    "load_checkpoint": "shoal.checkpoint",
+    "save_checkpoint": "shoal.checkpoint",
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "optim":
+        return importlib.import_module("shoal.optim")
     if name not in _HOMES:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

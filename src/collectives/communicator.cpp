@@ -113,7 +113,7 @@ void Communicator::run(const Job& job, const JobOptions& options) {
   group_->in_turn(options, [&] { job(*this); });
 }
 
-std::optional<Communicator> Communicator::split(int color, int key) {
+std::optional<Communicator> Communicator::split(int color, int key, const std::string& name) {
   std::optional<Communicator> child;
   group_->in_turn({std::nullopt, "split"}, [&] {
     std::vector<int> choices(2 * static_cast<std::size_t>(size()));
@@ -121,7 +121,7 @@ std::optional<Communicator> Communicator::split(int color, int key) {
     const auto choice = [&](int rank) { return std::span(choices).subspan(2L * rank, 2); };
 
     GroupOptions options = group_->options();
-    options.name = fmt::format("{}/{}.{}", options.name, calls(), color);
+    options.name += "/" + (name.empty() ? fmt::format("{}.{}", calls(), color) : name);
     options.parent = this;
     std::vector<int>& members = options.ranks_in_parent;
     for (int rank = 0; rank < size(); ++rank) {

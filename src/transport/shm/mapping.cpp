@@ -20,10 +20,21 @@ void resize(const Descriptor& file, std::size_t bytes) {
   if (ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) fail_system("grow shared memory");
 }
 
-Mapping::Mapping(int file, std::uint64_t offset, std::size_t bytes) {
+Mapping::Mapping(int file, std::uint64_t offset, std::size_t bytes)
+    : Mapping(MAP_SHARED, file, offset, bytes) {}
+
+Mapping Mapping::copy_on_write(int file, std::size_t bytes) {
+  return {MAP_PRIVATE | MAP_NORESERVE, file, 0, bytes};
+}
+
+Mapping Mapping::anonymous(std::size_t bytes) {
+  return {MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0, bytes};
+}
+
+Mapping::Mapping(int flags, int file, std::uint64_t offset, std::size_t bytes) {
   void* data =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, static_cast<off_t>(offset));
-  if (data == MAP_FAILED) fail_system(fmt::format("map {} bytes of shared memory", bytes));
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, static_cast<off_t>(offset));
+  if (data == MAP_FAILED) fail_system(fmt::format("map {} bytes of memory", bytes));
   data_ = {static_cast<std::byte*>(data), Unmap{bytes}};
 }
 

@@ -1,0 +1,330 @@
+"""The torch.optim.Optimizer interface over the native, sharded optimizer."""
+
+import contextlib
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import ParamsT
+
+from shoal import _settings
+from shoal._native import native
+from shoal.optim import _parameters
+from shoal.optim._parameters import Shard, describe, local_part
+from shoal.optim._placeholder import ShardedGradient
+
+_log = logging.getLogger("shoal")
+
+_FIRST_DYNAMIC_SCALE = 2.0**16
+_GUARD_FIELDS = ("loss_scale", "skipped", "skipped_in_a_row", "good_in_a_row")
+
+
+class _NoState(dict[torch.Tensor, Any]):
+    def __missing__(self, key: object) -> NoReturn:
+        raise KeyError(
+            "shoal: the optimizer's state is not kept in .state; use state_dict() on one process, "
+            "or shoal.save_checkpoint()"
+        )
+
+
+def _make_native(group: dist.ProcessGroup | None) -> Any:
+    if group is None or group.size() == 1:
+        return native.solo_optimizer()
+    share = _settings.share_weights()
+    if optimizer := native.node_optimizer(group, share):
+        return optimizer
+    options = getattr(group._get_backend(torch.device("cpu")), "options", None)
+    own_group = dist.new_group(
+        dist.get_process_group_ranks(group),
+        timeout=getattr(options, "_timeout", None),
+        backend=dist.get_backend(group),
+        use_local_synchronization=group is not dist.group.WORLD,
+        group_desc="optimizer",
+    )
+    return native.group_optimizer(own_group, share)
+
+
+class ShardedOptimizer(torch.optim.Optimizer):
+    """Averages the ranks' gradients during backward, and updates one shard on each rank.
+
+    Every rank of `process_group` (by default the default group, if there is one) must make the
+    optimizer and call `step()` and `zero_grad()` alike. All start from rank 0's weights.
+
+    max_grad_norm: clips the norm of the whole gradient, as `clip_grad_norm_` would.
+    loss_scale: what `backward(loss)` multiplies by: a number or "dynamic". By default it is dynamic
+        if any weight is float16, and otherwise 1.
+    max_skipped_steps: after this many steps in a row with a non-finite gradient, `step()` raises.
+    """
+
+    #: The gradient's 2-norm at the last step, before clipping.
+    grad_norm: float | None = None
+    #: What clipping multiplied the gradient by at the last step.
+    clip_factor: float | None = None
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: dict[str, Any],
+        *,
+        max_grad_norm: float | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        loss_scale: float | Literal["dynamic"] | None = None,
+        max_skipped_steps: int = 50,
+    ) -> None:
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ValueError(f"shoal: max_grad_norm is {max_grad_norm}; give None for no clipping")
+        is_number = isinstance(loss_scale, int | float) and 0 < loss_scale < math.inf
+        if not is_number and loss_scale not in (None, "dynamic"):
+            raise ValueError(f'shoal: loss_scale is {loss_scale!r}, not above 0 or "dynamic"')
+        if process_group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError("shoal: this rank is not a member of process_group")
+        self.max_grad_norm = max_grad_norm
+        self.max_skipped_steps = max_skipped_steps
+        self.process_group = process_group or dist.group.WORLD
+
+        self._native: Any = None
+        self._parameters: list[torch.Tensor] = []
+        self._groups: list[int] = []
+        self._dtensors: dict[int, DTensor] = {}
+        self._given_ids: list[list[int]] = []
+        self._backward_was_scaled = False
+        super().__init__(params, defaults)
+        self.state = _NoState()  # type: ignore[assignment]
+
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        if loss_scale is None:
+            is_half = (p.dtype == torch.float16 and not isinstance(p, DTensor) for p in parameters)
+            loss_scale = "dynamic" if any(is_half) else 1
+        self._scales_loss = loss_scale != 1
+        self._check(parameters)
+        self._native = _make_native(self.process_group)
+        self._native.guard.scale_is_dynamic = loss_scale == "dynamic"
+        self._native.guard.loss_scale = (
+            _FIRST_DYNAMIC_SCALE if loss_scale == "dynamic" else loss_scale
+        )
+        self._take_new_groups()
+
+    def _settings(self, group: dict[str, Any]) -> object:
+        raise NotImplementedError
+
+    def _state_names(self, group: dict[str, Any]) -> list[str]:
+        raise NotImplementedError
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self._native.guard.loss_scale)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps have been skipped because the gradient was not finite."""
+        return int(self._native.guard.skipped)
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether the ranks use one physical copy of the weights."""
+        return bool(self._native.weights_are_shared)
+
+    @property
+    def _is_alone(self) -> bool:
+        return self.process_group is None or self.process_group.size() == 1
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if self._native is None:  # The constructor takes its groups together.
+            return
+        try:
+            self._check([*self._parameters, *param_group["params"]])
+            self._take_new_groups()
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    def _check(self, parameters: list[torch.Tensor]) -> None:
+        parameters = list(dict.fromkeys(parameters))
+        for parameter in parameters:
+            if fault := _parameters.find_fault(parameter):
+                raise ValueError(f"shoal: {describe(parameter)} {fault}")
+            if self._scales_loss and isinstance(parameter, DTensor):
+                raise ValueError("shoal: loss_scale does not work with DTensor parameters")
+        if overlap := _parameters.find_overlap(parameters):
+            one, other = (describe(parameters[index]) for index in overlap)
+            raise ValueError(
+                f"shoal: {one} and {other} share memory. To tie weights, use one Parameter twice."
+            )
+
+    def _take_new_groups(self) -> None:
+        known = len(self._given_ids)
+        groups = list(enumerate(self.param_groups))[known:]
+        added = {p: number for number, group in groups for p in group["params"]}
+        # Alone and with no scale to undo, there is no reason to take gradients out of .grad.
+        takes_gradients = not self._is_alone or self._scales_loss
+        specs = []
+        dtensors = {}
+        for index, (parameter, number) in enumerate(added.items(), len(self._parameters)):
+            if isinstance(parameter.grad, ShardedGradient):  # Left by an earlier optimizer.
+                parameter.grad = None
+            placeholder, copies = None, 1
+            if isinstance(parameter, DTensor):
+                dtensors[index] = parameter
+                copies = _parameters.copies_of(parameter)
+            elif takes_gradients:
+                placeholder = ShardedGradient(parameter, self._native, index)
+            local = local_part(parameter)
+            order = _parameters.dim_order(local)
+            specs.append(native.ParameterSpec(local, order, number, placeholder, 1 / copies))
+        with self._naming_parameters([*self._parameters, *added]):
+            self._native.add(specs)
+        self._parameters += added
+        self._groups += added.values()
+        self._dtensors |= dtensors
+        self._given_ids = self._parameter_ids()
+
+    def _parameter_ids(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self.param_groups]
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _naming_parameters(parameters: list[torch.Tensor]) -> Iterator[None]:
+        try:
+            yield
+        except native.ParameterError as error:
+            text, index = error.args
+            raise RuntimeError(text.replace("{}", describe(parameters[index]))) from None
+
+    def _refresh(self, with_gradients: bool) -> None:
+        if self._parameter_ids() != self._given_ids:
+            raise RuntimeError(
+                "shoal: the parameters in optimizer.param_groups have been changed. Use "
+                "add_param_group(), or make a new optimizer."
+            )
+        for index, parameter in self._dtensors.items():
+            gradient = _parameters.local_gradient(parameter) if with_gradients else None
+            self._native.set_local(index, local_part(parameter), gradient)
+
+    def backward(self, loss: torch.Tensor, **options: Any) -> None:
+        """`loss.backward(**options)` under the loss scale. The gradients come out unscaled."""
+        if not self._scales_loss:
+            return loss.backward(**options)
+        self._backward_was_scaled = True
+        native.set_backward_scale(self.loss_scale)
+        try:
+            (loss * self.loss_scale).backward(**options)
+        finally:
+            native.set_backward_scale(1)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward calls inside this send nothing over a network; the next one outside does.
+
+        Ranks that share memory go on reducing, which costs less than keeping whole gradients.
+        """
+        before = self._native.set_deferring(True)
+        try:
+            yield
+        finally:
+            self._native.set_deferring(before)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad(), self._naming_parameters(self._parameters):
+            self._refresh(with_gradients=True)
+            settings = [self._settings(group) for group in self.param_groups]
+            result = self._native.step(settings, self.max_grad_norm)
+        if self._dtensors:
+            torch.autograd.graph.increment_version(self._dtensors.values())
+        self.grad_norm, self.clip_factor = result.norm, result.clip_factor
+        if self._scales_loss and not self._backward_was_scaled:
+            self._backward_was_scaled = True
+            warnings.warn(
+                "shoal: the loss was not scaled, so small float16 gradients become zero. Call "
+                "optimizer.backward(loss) in place of loss.backward(), or pass loss_scale=1.",
+                stacklevel=2,
+            )
+        if result.skipped:
+            self._report_skip()
+        return loss
+
+    def _report_skip(self) -> None:
+        guard = self._native.guard
+        if guard.skipped_in_a_row >= self.max_skipped_steps:
+            raise RuntimeError(
+                f"shoal: the gradient has not been finite for {guard.skipped_in_a_row} steps in a "
+                "row, so nothing is being learnt. Look for NaN or infinity in the data and the "
+                "loss, or lower the learning rate."
+            )
+        if self.process_group is None or self.process_group.rank() == 0:
+            scale = f"; the loss scale is now {guard.loss_scale:g}" if self._scales_loss else ""
+            _log.warning(
+                "shoal: skipped a step whose gradient is not finite (%d so far)%s",
+                guard.skipped,
+                scale,
+            )
+
+    # What checkpoints use.
+
+    @contextlib.contextmanager
+    def _shards(self, *, overwriting: bool) -> Iterator[list[Shard]]:
+        """Gives this rank's part of each parameter, in the order of `_steps`. Collective.
+
+        With `overwriting`, all ranks fill every "weight", and the model has them after the block.
+        """
+        with self._naming_parameters(self._parameters):
+            self._refresh(with_gradients=False)
+            self._native.begin_checkpoint(overwriting)
+        shards = []
+        for index, parameter in enumerate(self._parameters):
+            names = ["master"] if parameter.element_size() == 2 else []
+            names += self._state_names(self.param_groups[self._groups[index]])
+            tensors = {"weight": self._native.weights_piece(index)}
+            for name in names:
+                tensors[name] = self._native.state_piece(index, getattr(native.Slot, name))
+            order = _parameters.dim_order(local_part(parameter))
+            shards.append(Shard(parameter, order, self._native.piece_start(index), tensors))
+        yield shards
+        if overwriting:
+            self._native.end_checkpoint()
+            torch.autograd.graph.increment_version(self._parameters)
+
+    @property
+    def _steps(self) -> list[int]:
+        """How many updates each parameter has had. At 0, its master and state are zeros."""
+        return list(self._native.steps)
+
+    @_steps.setter
+    def _steps(self, steps: list[int]) -> None:
+        self._native.steps = steps
+
+    @property
+    def _counters(self) -> dict[str, float]:
+        return {name: getattr(self._native.guard, name) for name in _GUARD_FIELDS}
+
+    @_counters.setter
+    def _counters(self, counters: dict[str, float]) -> None:
+        guard = self._native.guard
+        for name in _GUARD_FIELDS:
+            # A scale that was chosen, or absent, stays as it is.
+            if name != "loss_scale" or guard.scale_is_dynamic:
+                setattr(guard, name, counters[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        """In torch's format. Only on one process, which holds all of the state."""
+        from shoal.optim import _state_dict
+
+        return _state_dict.save(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        from shoal.optim import _state_dict
+
+        _state_dict.load(self, state_dict)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("shoal: an optimizer cannot be pickled or copied; use save_checkpoint()")

@@ -1,0 +1,96 @@
+"""What the optimizer needs to know about a parameter: its layout, its local part, its name."""
+
+import gc
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.distributed.tensor import DTensor
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What one rank holds of one parameter, for checkpoints.
+
+    The rank's local tensor is the parameter, or a DTensor's local part. Its elements are numbered
+    in `dim_order`, outermost first, and each of `tensors` is a flat, writable view of those from
+    `first` on: "weight", then "master" for 16-bit weights, then the state under torch's names.
+    """
+
+    parameter: torch.Tensor
+    dim_order: tuple[int, ...]
+    first: int
+    tensors: dict[str, torch.Tensor]
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def local_gradient(parameter: DTensor) -> torch.Tensor | None:
+    gradient = parameter.grad
+    if isinstance(gradient, DTensor) and gradient.placements != parameter.placements:
+        gradient = gradient.redistribute(placements=parameter.placements)
+    if gradient is None:
+        return None
+    local = local_part(gradient)
+    return local.wait() if hasattr(local, "wait") else local
+
+
+def copies_of(parameter: DTensor) -> int:
+    """How many ranks hold each element."""
+    sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+    return math.prod(size for size, placement in sizes if placement.is_replicate())
+
+
+def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    dims = range(tensor.dim())
+    return tuple(dims if tensor.is_contiguous() else sorted(dims, key=lambda d: -tensor.stride(d)))
+
+
+def find_fault(parameter: torch.Tensor) -> str | None:
+    """Why the optimizer cannot take this parameter, if it cannot."""
+    local = local_part(parameter)
+    if local.device.type != "cpu":
+        return f"is on {local.device}, and shoal.optim takes CPU tensors"
+    if local.dtype not in _DTYPES:
+        return f"is {local.dtype}, and shoal.optim takes float16, bfloat16, float32 and float64"
+    if isinstance(local, torch.nn.parameter.UninitializedTensorMixin):
+        return "is not initialised yet; run the lazy module once first"
+    if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {type(local).__name__}, whose memory shoal.optim cannot update"
+    if local.layout != torch.strided or not local.permute(dim_order(local)).is_contiguous():
+        return "is sparse, or a view with gaps or repeats; make it from a contiguous() copy"
+    if not parameter.is_leaf:
+        return "is not a leaf tensor"
+    return None
+
+
+def find_overlap(parameters: list[torch.Tensor]) -> tuple[int, int] | None:
+    """The indices of two parameters that share memory, if any do."""
+    parts = map(local_part, parameters)
+    spans = sorted((p.data_ptr(), p.nbytes, index) for index, p in enumerate(parts) if p.numel())
+    for (start, size, one), (next_start, _, other) in zip(spans, spans[1:], strict=False):
+        if start + size > next_start:
+            return one, other
+    return None
+
+
+def describe(parameter: torch.Tensor) -> str:
+    """Names a parameter for an error.
+
+    An optimizer is rarely given names, so this looks for the outermost module that has it.
+    """
+    modules = (item for item in gc.get_objects() if issubclass(type(item), torch.nn.Module))
+    names = [
+        name
+        for module in modules
+        if "_modules" in vars(module)
+        for name, candidate in module.named_parameters()
+        if candidate is parameter
+    ]
+    if names:
+        return f'parameter "{max(names, key=len)}"'
+    return f"a parameter of shape {tuple(parameter.shape)}"

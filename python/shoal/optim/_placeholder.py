@@ -1,0 +1,89 @@
+"""What stands in a parameter's .grad while the gradient itself is sharded over the ranks."""
+
+import math
+import weakref
+from typing import Any
+
+import torch
+
+aten = torch.ops.aten
+
+_ALTERNATIVES = (
+    "The gradient is sharded over the ranks, and .grad is a placeholder without values. It supports "
+    "zero_(), mul_() and div_() by a number, its 2- and inf-norm, and clip_grad_norm_. For the "
+    "whole norm read optimizer.grad_norm; to see or change a rank's values use "
+    "parameter.register_hook()."
+)
+
+_SCALER = (
+    "GradScaler cannot unscale sharded gradients. Give the optimizer loss_scale='dynamic', and call "
+    "optimizer.backward(loss) and optimizer.step() in its place."
+)
+
+
+class ShardedGradient(torch.Tensor):
+    _optimizer: "weakref.ref[Any]"
+    _index: int
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: torch.Tensor, optimizer: object, index: int) -> "ShardedGradient":
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device
+        )
+        self._optimizer = weakref.ref(optimizer)
+        self._index = index
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedGradient(size={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        raise RuntimeError(f"shoal: this .grad cannot be saved or copied. {_ALTERNATIVES}")
+
+    def _native(self) -> Any:
+        optimizer = self._optimizer()
+        if optimizer is None:
+            raise RuntimeError("shoal: this .grad belongs to an optimizer that no longer exists")
+        return optimizer
+
+    def _norm(self, order: float, dtype: torch.dtype | None) -> torch.Tensor:
+        magnitude = self._native().magnitude(self._index)
+        value = math.sqrt(magnitude.squares) if order == 2 else magnitude.largest
+        return torch.tensor(value, dtype=dtype or self.dtype)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = func.overloadpacket.__name__
+        kwargs = kwargs or {}
+        if name in ("_foreach_norm", "_foreach_zero_", "_foreach_mul_", "_foreach_div_"):
+            each = aten.linalg_vector_norm if name == "_foreach_norm" else None
+            each = each or getattr(aten, name.removeprefix("_foreach_"))
+            results = [each(tensor, *args[1:], **kwargs) for tensor in args[0]]
+            return results if name == "_foreach_norm" else None
+
+        self, *rest = args
+        if isinstance(self, cls):
+            if name in ("detach", "alias"):
+                return cls(self, self._native(), self._index)
+            if name == "zero_":
+                self._native().zero_gradient(self._index)
+                return self
+            if name in ("mul_", "div_") and _is_number(rest[0]) and not kwargs:
+                factor = torch.as_tensor(rest[0], dtype=torch.float64)
+                factor = factor if name == "mul_" else 1 / factor
+                self._native().scale_gradient(self._index, factor.item())
+                return self
+            order = rest[0] if rest else 2
+            if name == "linalg_vector_norm" and order in (2, math.inf) and len(rest) <= 1:
+                return self._norm(order, kwargs.get("dtype"))
+        advice = _SCALER if name.startswith("_amp_") else _ALTERNATIVES
+        raise RuntimeError(f"shoal: {func} was called on a parameter's .grad. {advice}")
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1 and not isinstance(value, ShardedGradient)
+    return isinstance(value, int | float)

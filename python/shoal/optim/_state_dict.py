@@ -1,0 +1,76 @@
+"""An optimizer's state in torch's format, for one process."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shoal.optim._parameters import Shard, describe
+
+if TYPE_CHECKING:
+    from shoal.optim._base import ShardedOptimizer
+
+_COUNTERS = "shoal"
+
+
+def _require_whole(optimizer: "ShardedOptimizer", method: str, alternative: str) -> None:
+    if not optimizer._is_alone or any(isinstance(p, DTensor) for p in optimizer._parameters):
+        raise RuntimeError(
+            f"shoal: optimizer.{method}() needs all of the state, and each rank has a shard. Call "
+            f"shoal.{alternative}(path, model, optimizer) on every rank."
+        )
+
+
+def _state_of(shard: Shard) -> dict[str, torch.Tensor]:
+    shape, strides = shard.parameter.shape, shard.parameter.stride()
+    return {
+        k: flat.as_strided(shape, strides) for k, flat in shard.tensors.items() if k != "weight"
+    }
+
+
+def save(optimizer: "ShardedOptimizer") -> dict[str, Any]:
+    _require_whole(optimizer, "state_dict", "save_checkpoint")
+    with optimizer._shards(overwriting=False) as shards:
+        for shard, steps in zip(shards, optimizer._steps, strict=True):
+            if steps:
+                step = torch.tensor(float(steps))
+                optimizer.state[shard.parameter] = {"step": step, **_state_of(shard)}
+    try:
+        return {**torch.optim.Optimizer.state_dict(optimizer), _COUNTERS: optimizer._counters}
+    finally:
+        optimizer.state.clear()
+
+
+def load(optimizer: "ShardedOptimizer", state_dict: dict[str, Any]) -> None:
+    _require_whole(optimizer, "load_state_dict", "load_checkpoint")
+    groups, no_state = optimizer.param_groups, optimizer.state
+    # torch checks and restores the groups. It would also round the state to the weights' dtype.
+    torch.optim.Optimizer.load_state_dict(optimizer, {**state_dict, "state": {}})
+    optimizer.state = no_state
+    saved = {}
+    for group, saved_group in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
+        for name, value in optimizer.defaults.items():
+            group.setdefault(name, value)
+        for parameter, key in zip(group["params"], saved_group["params"], strict=True):
+            saved[parameter] = state_dict["state"].get(key, {})
+
+    with optimizer._shards(overwriting=False) as shards:
+        copies = []
+        for shard in shards:
+            state = saved[shard.parameter]
+            for name, target in _state_of(shard).items():
+                source = state.get(name)
+                is_missing = source is None and bool(state) and name != "master"
+                if is_missing or (source is not None and source.shape != target.shape):
+                    optimizer.param_groups = groups
+                    raise ValueError(
+                        f"shoal: the state_dict has no {name} that fits {describe(shard.parameter)}"
+                    )
+                copies.append((target, source))
+        for target, source in copies:
+            target.zero_() if source is None else target.copy_(source)
+    states = (saved[shard.parameter] for shard in shards)
+    # torch's SGD does not count its steps.
+    optimizer._steps = [int(state.get("step", 1)) if state else 0 for state in states]
+    if _COUNTERS in state_dict:
+        optimizer._counters = state_dict[_COUNTERS]

@@ -1,0 +1,319 @@
+#include "sharding/optimizer.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "base/fail.h"
+#include "base/numbers.h"
+#include "sharding/errors.h"
+
+namespace shoal::sharding {
+namespace {
+
+// Threads share out runs of this many elements. The cut does not depend on the number of threads,
+// so neither does the norm.
+constexpr std::size_t task_elements = 32 * kib;
+
+// Cuts arrays into tasks of about equal size. A task is a list of ranges of arrays.
+class Tasks {
+ public:
+  template <class CountOf>
+  Tasks(std::size_t arrays, const CountOf& count_of) {
+    std::size_t room = 0;
+    for (std::size_t array = 0; array < arrays; ++array) {
+      const std::size_t count = count_of(array);
+      for (std::size_t first = 0; first < count; first += task_elements) {
+        const Range range{first, std::min(first + task_elements, count)};
+        if (range.count() > room) {
+          starts_.push_back(parts_.size());
+          room = task_elements;
+        }
+        room -= range.count();
+        parts_.emplace_back(array, range);
+      }
+    }
+    starts_.push_back(parts_.size());
+  }
+
+  [[nodiscard]] std::size_t parts() const { return parts_.size(); }
+
+  // Calls `visit(part, array, range)` for every part.
+  template <class Visit>
+  void run(const ParallelFor& parallel_for, const Visit& visit) const {
+    parallel_for(starts_.size() - 1, [&](std::size_t first, std::size_t last) {
+      for (std::size_t part = starts_[first]; part < starts_[last]; ++part) {
+        visit(part, parts_[part].first, parts_[part].second);
+      }
+    });
+  }
+
+ private:
+  std::vector<std::pair<std::size_t, Range>> parts_;
+  std::vector<std::size_t> starts_;
+};
+
+std::uint64_t hash_of(const StepRequest& request) {
+  std::uint64_t hash = 0;
+  const auto add = [&](double value) {
+    hash = scramble(hash + std::bit_cast<std::uint64_t>(value));
+  };
+  add(request.max_norm.value_or(-1));
+  for (const kernels::UpdateSettings& s : request.settings) {
+    for (const double value :
+         {s.learning_rate, s.weight_decay, s.beta1, s.beta2, s.epsilon, s.dampening}) {
+      add(value);
+    }
+    for (const bool flag : {s.decoupled_decay, s.amsgrad, s.nesterov, s.maximize})
+      add(flag ? 1 : 0);
+  }
+  return hash;
+}
+
+// The first index at which the ranks' values differ, with a rank that differs from rank 0 there.
+std::optional<std::pair<int, int>> find_difference(Exchange& exchange,
+                                                   std::span<const std::int64_t> values) {
+  std::vector<std::int64_t> first(values.begin(), values.end());
+  exchange.broadcast(first);
+  const auto index = std::ranges::mismatch(first, values).in1 - first.begin();
+  const auto indices = gather_values(exchange, index);
+  const auto least = std::ranges::min_element(indices);
+  if (*least == std::ssize(values)) return std::nullopt;
+  return std::pair(static_cast<int>(*least), static_cast<int>(least - indices.begin()));
+}
+
+}  // namespace
+
+Optimizer::Optimizer(std::unique_ptr<Exchange> exchange, OptimizerOptions options)
+    : exchange_(std::move(exchange)),
+      options_(std::move(options)),
+      plan_(exchange_->rank(), exchange_->size()) {}
+
+void Optimizer::add(std::span<const ParameterShape> shapes, std::span<const Input> values) {
+  Intent intent{Intent::Kind::add_parameters};
+  intent.settings = shapes.size();
+  const std::vector<Intent> intents = reducer_.meet(intent);
+  for (std::size_t rank = 1; rank < intents.size(); ++rank) {
+    if (intents[rank].settings == intents[0].settings) continue;
+    fail(ErrorKind::mismatch, "the optimizer was given {} parameters on rank 0, but {} on rank {}",
+         intents[0].settings, intents[rank].settings, rank);
+  }
+  const auto first = static_cast<int>(plan_.parameters().size());
+  std::vector<std::int64_t> codes;
+  for (const ParameterShape& shape : shapes) {
+    codes.push_back(shape.is_local ? -1
+                                   : static_cast<std::int64_t>(shape.count) * 256 +
+                                         static_cast<int>(shape.type));
+  }
+  if (const auto difference = find_difference(*exchange_, codes)) {
+    throw ParameterError(first + difference->first,
+                         fmt::format("{{}} has another size or dtype on rank {} than on rank 0. "
+                                     "Every rank must build the same model.",
+                                     difference->second));
+  }
+
+  const std::size_t bytes = plan_.add(shapes);
+  state_.grow(plan_);
+  gradients_.grow();
+  steps.resize(plan_.parameters().size());
+  if (block_index_.size() == plan_.buckets().size()) return;
+
+  block_index_.resize(plan_.buckets().size(), static_cast<int>(blocks_.size()));
+  WeightBlock& block = *blocks_.emplace_back(
+      std::make_shared<WeightBlock>(*exchange_, bytes, options_.share_weights));
+  for (std::size_t i = 0; i < shapes.size() && exchange_->rank() == 0; ++i) {
+    if (shapes[i].is_local) continue;
+    const Range place = bytes_of(first + static_cast<int>(i), {0, shapes[i].count});
+    std::copy_n(values[i].data, place.count(), block.settled() + place.first);
+  }
+  if (block.is_shared()) return exchange_->node()->barrier();
+  exchange_->broadcast({block.settled(), bytes, DataType::uint8});
+}
+
+WeightBlock& Optimizer::block_of(int parameter) const {
+  return *blocks_[block_index_[plan_.parameters()[parameter].bucket]];
+}
+
+// Where some of a parameter's elements are in its block.
+Range Optimizer::bytes_of(int parameter, Range elements) const {
+  const Placement& placement = plan_.parameters()[parameter];
+  const std::size_t width = size_of(placement.shape.type);
+  const std::size_t start =
+      plan_.buckets()[placement.bucket].byte_offset + placement.in_bucket.first * width;
+  return {start + elements.first * width, start + elements.last * width};
+}
+
+Output Optimizer::visible_weights(int parameter) const {
+  const ParameterShape& shape = plan_.parameters()[parameter].shape;
+  return {block_of(parameter).visible() + bytes_of(parameter, {}).first, shape.count, shape.type};
+}
+
+std::shared_ptr<void> Optimizer::weights_owner(int parameter) const {
+  return blocks_[block_index_[plan_.parameters()[parameter].bucket]];
+}
+
+Output Optimizer::settled_piece(int parameter) const {
+  const Placement& placement = plan_.parameters()[parameter];
+  return {block_of(parameter).settled() + bytes_of(parameter, placement.piece).first,
+          placement.piece.count(), placement.shape.type};
+}
+
+bool Optimizer::weights_are_shared() const {
+  return !blocks_.empty() && blocks_.front()->is_shared();
+}
+
+// Once this returns, no rank is using the weights, and each rank's piece has the program's edits.
+std::vector<Intent> Optimizer::meet(Intent intent, bool overwriting) {
+  for (const auto& block : blocks_) intent.has_weight_edits |= block->find_edits() ? 1 : 0;
+  std::vector<Intent> intents = reducer_.meet(intent);
+  for (std::size_t rank = 0; rank < intents.size(); ++rank) {
+    if (intents[rank].rebound_parameter < 0) continue;
+    throw ParameterError(
+        intents[rank].rebound_parameter,
+        fmt::format("on rank {}, {{}} has been given new memory (by assigning to .data, by "
+                    "model.to(), or by another optimizer), where this optimizer's updates would "
+                    "not reach it. Change it in place, as with copy_(), or make the optimizer "
+                    "afterwards.",
+                    rank));
+  }
+  if (!overwriting && std::ranges::count(intents, 1, &Intent::has_weight_edits) != 0) adopt_edits();
+  for (const auto& block : blocks_) block->drop_edits();
+  return intents;
+}
+
+void Optimizer::adopt_edits() {
+  const auto& parameters = plan_.parameters();
+  std::vector<std::int64_t> hashes(parameters.size());
+  for (int i = 0; i < std::ssize(parameters); ++i) {
+    if (parameters[i].shape.is_local) continue;
+    hashes[i] = static_cast<std::int64_t>(
+        block_of(i).hash_edits(bytes_of(i, {0, parameters[i].shape.count})));
+  }
+  if (const auto difference = find_difference(*exchange_, hashes)) {
+    throw ParameterError(
+        difference->first,
+        fmt::format("{{}} was changed in place, and differently on rank 0 and rank {}. The ranks "
+                    "train one copy of the weights, so an edit must be the same on all of them; "
+                    "Embedding(max_norm=) and random re-initialisation are not. Broadcast the "
+                    "parameter after such an edit.",
+                    difference->second));
+  }
+  for (int i = 0; i < std::ssize(parameters); ++i) {
+    if (parameters[i].shape.is_local) continue;
+    const Range all{0, parameters[i].shape.count};
+    block_of(i).settle_edits(bytes_of(i, block_of(i).is_shared() ? parameters[i].piece : all));
+  }
+}
+
+double Optimizer::local_squares(std::span<const LocalParameter> locals) const {
+  const Tasks tasks(locals.size(), [&](std::size_t i) { return locals[i].gradient.count; });
+  std::vector<double> squares(tasks.parts());
+  tasks.run(options_.parallel_for, [&](std::size_t part, std::size_t i, Range range) {
+    const Input values = locals[i].gradient.slice(range.first, range.count());
+    squares[part] = kernels::measure(values).squares * locals[i].norm_weight;
+  });
+  double total = 0;
+  for (const double part : squares) total += part;
+  return total;
+}
+
+Optimizer::Update Optimizer::prepare(int parameter, const kernels::UpdateSettings& settings,
+                                     Output weights, Input gradient, double factor) const {
+  const auto slot = [&](Slot which) { return state_.array(parameter, which).data; };
+  return {&settings,
+          {weights, gradient, factor, slot(Slot::master), slot(Slot::first_moment),
+           slot(Slot::second_moment), slot(Slot::largest_second_moment), steps[parameter]}};
+}
+
+void Optimizer::run(std::span<const Update> updates) const {
+  const Tasks tasks(updates.size(), [&](std::size_t i) { return updates[i].args.weights.count; });
+  tasks.run(options_.parallel_for, [&](std::size_t, std::size_t i, Range range) {
+    kernels::UpdateArgs args = updates[i].args;
+    const std::size_t skip = range.first * size_of(kernels::wide_type_for(args.weights.type));
+    args.weights = args.weights.slice(range.first, range.count());
+    if (args.gradient.data != nullptr)
+      args.gradient = args.gradient.slice(range.first, range.count());
+    for (std::byte** state :
+         {&args.master, &args.first_moment, &args.second_moment, &args.largest_second_moment}) {
+      *state += skip;
+    }
+    kernels::update(*updates[i].settings, args);
+  });
+}
+
+StepResult Optimizer::step(const StepRequest& request) {
+  Intent intent{Intent::Kind::step, request.rebound_parameter};
+  intent.settings = hash_of(request);
+  intent.local_squares = local_squares(request.locals);
+  const std::vector<Intent> intents = meet(intent, false);
+
+  const auto parameters = static_cast<int>(plan_.parameters().size());
+  double squares = 0;
+  for (const Intent& of_rank : intents) squares += of_rank.local_squares;
+  for (int i = 0; i < parameters; ++i) squares += gradients_.magnitude(i).squares;
+  StepResult result{std::sqrt(squares), 1, !std::isfinite(squares)};
+  if (request.max_norm)
+    result.clip_factor = std::min(1.0, *request.max_norm / (result.norm + 1e-6));
+  const auto odd = std::ranges::find_if(
+      intents, [&](const Intent& other) { return other.settings != intents[0].settings; });
+  const bool updating = !result.skipped && odd == intents.end();
+
+  std::vector<Update> updates;
+  const auto add = [&](int parameter, Output weights, Input gradient, double factor) {
+    const kernels::UpdateSettings& settings = request.settings[request.settings_index[parameter]];
+    // SGD counts steps only to know whether its momentum buffer has been started.
+    if (settings.rule != kernels::Rule::sgd || settings.beta1 != 0) ++steps[parameter];
+    updates.push_back(prepare(parameter, settings, weights, gradient, factor * result.clip_factor));
+  };
+  for (int i = 0; i < parameters && updating; ++i) {
+    if (!gradients_.exists(i)) continue;
+    const auto [values, factor] = gradients_.piece(i);
+    add(i, settled_piece(i), values, factor);
+  }
+  for (const LocalParameter& local : request.locals) {
+    if (updating && local.has_gradient) add(local.parameter, local.weights, local.gradient, 1);
+  }
+  run(updates);
+  publish([&](int parameter) { return updating && gradients_.exists(parameter); });
+
+  if (odd != intents.end()) {
+    fail(ErrorKind::mismatch,
+         "the learning rate or another setting of the optimizer differs between rank 0 and rank "
+         "{}. Each rank updates a part of the weights for all, so they must be the same; give a "
+         "scheduler such as ReduceLROnPlateau the same value on every rank.",
+         odd - intents.begin());
+  }
+  guard.record(!result.skipped);
+  return result;
+}
+
+void Optimizer::publish(const std::function<bool(int)>& has_changed) {
+  for (std::size_t i = 0; i < plan_.buckets().size(); ++i) {
+    const Bucket& bucket = plan_.buckets()[i];
+    const WeightBlock& block = *blocks_[block_index_[i]];
+    if (block.is_shared() || std::ranges::none_of(bucket.members, has_changed)) continue;
+    exchange_->all_gather({block.settled() + bucket.byte_offset, bucket.bytes(), DataType::uint8});
+  }
+  if (Communicator* node = exchange_->node()) node->barrier();
+}
+
+void Optimizer::begin_checkpoint(const StepRequest& request, bool overwriting) {
+  meet({Intent::Kind::checkpoint, request.rebound_parameter}, overwriting);
+  const kernels::UpdateSettings only_masters;
+  std::vector<Update> updates;
+  for (int i = 0; i < std::ssize(plan_.parameters()); ++i) {
+    if (plan_.parameters()[i].shape.is_local) continue;
+    updates.push_back(prepare(i, only_masters, settled_piece(i), {}, 1));
+  }
+  for (const LocalParameter& local : request.locals) {
+    updates.push_back(prepare(local.parameter, only_masters, local.weights, {}, 1));
+  }
+  if (!overwriting) run(updates);
+  publish([](int) { return false; });
+}
+
+void Optimizer::end_checkpoint() {
+  publish([](int) { return true; });
+}
+
+}  // namespace shoal::sharding

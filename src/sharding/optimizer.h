@@ -1,0 +1,104 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "kernels/update.h"
+#include "sharding/reducer.h"
+#include "sharding/step_guard.h"
+#include "sharding/weights.h"
+
+namespace shoal::sharding {
+
+// Calls `task(first, last)` on ranges that make up 0 to `count`, on as many threads as it likes.
+using ParallelFor = std::function<void(std::size_t count,
+                                       const std::function<void(std::size_t, std::size_t)>& task)>;
+
+struct OptimizerOptions {
+  ParallelFor parallel_for;
+  std::function<void()> check_interrupt;
+  bool share_weights = true;
+};
+
+// A parameter that this rank updates whole, as it stands at a step.
+struct LocalParameter {
+  int parameter;
+  Output weights;
+  bool has_gradient;
+  Input gradient;
+  double norm_weight;  // 1 over the number of ranks that hold the same elements.
+};
+
+struct StepRequest {
+  std::span<const kernels::UpdateSettings> settings;
+  std::span<const int> settings_index;  // For each parameter.
+  std::span<const LocalParameter> locals;
+  std::optional<double> max_norm;
+  int rebound_parameter = -1;  // One that the model no longer keeps in visible_weights().
+};
+
+struct StepResult {
+  double norm;  // Before clipping.
+  double clip_factor;
+  bool skipped;
+};
+
+// Data-parallel training in which each rank keeps and updates one piece of every parameter.
+// Everything that returns no array is collective. One thread at a time may use this class.
+class Optimizer {
+ public:
+  Optimizer(std::unique_ptr<Exchange> exchange, OptimizerOptions options);
+
+  // `values` has each parameter's elements, of which rank 0's become everyone's. Those of a local
+  // parameter are ignored.
+  void add(std::span<const ParameterShape> shapes, std::span<const Input> values);
+
+  StepResult step(const StepRequest& request);
+
+  // Brings the settled weights and the masters up to date, to be saved. With `overwriting` the
+  // caller is about to replace them all, so edits are dropped. Follow with end_checkpoint().
+  void begin_checkpoint(const StepRequest& request, bool overwriting);
+  // Shows every rank's piece of the settled weights to all.
+  void end_checkpoint();
+
+  [[nodiscard]] const Plan& plan() const { return plan_; }
+  [[nodiscard]] const State& state() const { return state_; }
+  Reducer& reducer() { return reducer_; }
+
+  // All of a sharded parameter, for the model to use, and what keeps it mapped.
+  [[nodiscard]] Output visible_weights(int parameter) const;
+  [[nodiscard]] std::shared_ptr<void> weights_owner(int parameter) const;
+  // This rank's piece of a sharded parameter, as the update writes it.
+  [[nodiscard]] Output settled_piece(int parameter) const;
+  [[nodiscard]] bool weights_are_shared() const;
+
+  std::vector<std::int64_t> steps;  // How many updates each parameter has had.
+  StepGuard guard;
+
+ private:
+  struct Update {
+    const kernels::UpdateSettings* settings;
+    kernels::UpdateArgs args;
+  };
+
+  [[nodiscard]] WeightBlock& block_of(int parameter) const;
+  [[nodiscard]] Range bytes_of(int parameter, Range elements) const;
+  [[nodiscard]] Update prepare(int parameter, const kernels::UpdateSettings& settings,
+                               Output weights, Input gradient, double factor) const;
+  std::vector<Intent> meet(Intent intent, bool overwriting);
+  void adopt_edits();
+  [[nodiscard]] double local_squares(std::span<const LocalParameter> locals) const;
+  void run(std::span<const Update> updates) const;
+  void publish(const std::function<bool(int)>& has_changed);
+
+  std::unique_ptr<Exchange> exchange_;
+  OptimizerOptions options_;
+  Plan plan_;
+  State state_;
+  std::vector<std::shared_ptr<WeightBlock>> blocks_;
+  std::vector<int> block_index_;  // For each bucket.
+  ShardedGradients gradients_{*exchange_, plan_, state_};
+  Reducer reducer_{*exchange_, plan_, gradients_, options_.check_interrupt};
+};
+
+}  // namespace shoal::sharding

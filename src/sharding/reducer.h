@@ -1,0 +1,109 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <list>
+#include <map>
+
+#include "collectives/thread_pool.h"
+#include "sharding/gradients.h"
+
+namespace shoal::sharding {
+
+// What a rank is about to do, with the facts that the others need to do it too.
+struct Intent {
+  enum class Kind : std::int32_t { backward, step, checkpoint, add_parameters };
+
+  Kind kind;
+  std::int32_t rebound_parameter = -1;
+  std::uint64_t gradient_edits = 0;  // A hash.
+  std::uint64_t settings = 0;        // A hash.
+  std::uint64_t has_weight_edits = 0;
+  double local_squares = 0;
+};
+
+// Reduces gradients on a thread of its own while backward goes on.
+//
+// A pass is one backward call's gradients. Rank 0 announces each bucket as it fills, and the others
+// follow that order: their early gradients wait, and those still missing when their own pass ends
+// count as zero. Whatever is left after that, on any rank, is reduced last. Which gradients go into
+// which reduction is settled by their order of arrival alone, so timing never changes a sum.
+//
+// A rank that has fewer passes than the others joins theirs with zeros from meet().
+class Reducer {
+ public:
+  Reducer(Exchange& exchange, const Plan& plan, ShardedGradients& gradients,
+          std::function<void()> check_interrupt);
+  Reducer(const Reducer&) = delete;
+  Reducer& operator=(const Reducer&) = delete;
+  ~Reducer();
+
+  // One thread at a time may make the calls below.
+
+  // Adds a gradient to the open pass, or opens one. `factor` holds for the whole pass.
+  void deliver(LocalGradient gradient, double factor);
+  void end_pass();
+
+  // Ends the open pass, since the edit comes after it.
+  void edit(int parameter, const GradientEdit& edit);
+
+  // Of the whole gradient, once this rank's passes have been reduced.
+  kernels::Magnitude magnitude(int parameter);
+
+  // Returns every rank's intent once all have the same kind and no reduction is left. Until the
+  // next delivery, the exchange and the gradients are then the caller's to use.
+  std::vector<Intent> meet(Intent intent);
+
+ private:
+  // Gradients that are reduced together.
+  struct Batch {
+    int bucket = 0;
+    std::vector<LocalGradient> gradients;
+    std::vector<bool> has_member;
+    std::size_t members = 0;
+    std::size_t bytes = 0;
+  };
+
+  struct Pass {
+    std::vector<GradientEdit> edits;
+    double factor = 1;
+    std::map<int, Batch> filling;  // By bucket.
+    std::list<Batch> full;         // In the order they filled.
+    std::vector<std::uint8_t> given;
+    bool has_ended = false;
+  };
+
+  void work();
+  std::vector<Intent> share(Intent intent, std::vector<GradientEdit> edits);
+  void reduce_pass(Pass& pass);
+  Batch take(Pass& pass, int bucket, bool all);
+  void reduce_batch(int bucket, Batch batch, double factor);
+  template <class Ready>
+  void await_backward(std::unique_lock<std::mutex>& lock, const Ready& ready);
+
+  bool close_pass();
+  void hold_back(std::unique_lock<std::mutex>& lock);
+  void finish_passes();
+  template <class Ready>
+  void await_worker(std::unique_lock<std::mutex>& lock, const Ready& ready);
+
+  Exchange& exchange_;
+  const Plan& plan_;
+  ShardedGradients& gradients_;
+  std::function<void()> check_interrupt_;
+  std::vector<GradientEdit> edits_;  // Since the last pass opened.
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Pass> passes_;  // The worker has the first, and backward the last unless it has ended.
+  bool is_working_ = false;
+  bool is_starved_ = false;  // The worker is waiting for this rank's backward.
+  std::exception_ptr failure_;
+  std::size_t waiting_bytes_ = 0;
+  std::atomic<std::uint64_t> progress_ = 1;
+  std::uint64_t stalled_at_ = 0;
+  ThreadPool pool_;
+};
+
+}  // namespace shoal::sharding
