@@ -38,15 +38,22 @@ def _make_native(group: dist.ProcessGroup | None) -> Any:
     share = _settings.share_weights()
     if optimizer := native.node_optimizer(group, share):
         return optimizer
-    options = getattr(group._get_backend(torch.device("cpu")), "options", None)
-    own_group = dist.new_group(
-        dist.get_process_group_ranks(group),
-        timeout=getattr(options, "_timeout", None),
-        backend=dist.get_backend(group),
-        use_local_synchronization=group is not dist.group.WORLD,
-        group_desc="optimizer",
-    )
-    return native.group_optimizer(own_group, share)
+    return native.group_optimizer(_private_copy(group), share)
+
+
+def _private_copy(group: dist.ProcessGroup) -> Any:
+    """The same ranks, for collectives that must not mix with the program's."""
+    if group._get_backend(torch.device("cpu")).supports_splitting:
+        # Unlike new_group, this leaves alone the count from which torch names everyone's groups.
+        number = group.get_group_store().add(f"shoal-optimizers/{group.rank()}", 1)
+        name = f"{group.group_name}/optimizer-{number}"
+        return group.split_group(list(range(group.size())), group_name=name)  # type: ignore[arg-type]
+    if group.size() != dist.get_world_size():
+        raise ValueError(
+            f"shoal: the {dist.get_backend(group)} backend cannot copy a sub-group for the "
+            'optimizer. Make the sub-group with backend="shoal" or "gloo".'
+        )
+    return dist.new_group(backend=dist.get_backend(group), group_desc="optimizer")
 
 
 class ShardedOptimizer(torch.optim.Optimizer):
