@@ -10,6 +10,9 @@ from pathlib import Path
 from benchmarks import against_mpi, memory, through_torch
 from benchmarks.plan import BUILD, SUITES, Plan
 from benchmarks.report import Targets
+from benchmarks.training import memory as training_memory
+from benchmarks.training import step, update
+from benchmarks.training.options import TrainingOptions, add_training_options
 from shoal._command import list_of, one_of, positive_float, run_command
 from shoal._launch import usable_cores
 from shoal.bench.cells import MAIN_COLLECTIVES
@@ -20,6 +23,11 @@ _SECTIONS = {
     "torch": through_torch.run_two_ranks,
     "eight-ranks": through_torch.run_eight_ranks,
     "memory": memory.run,
+    "step": step.run_gpt2,
+    "heavy-step": step.run_compute_heavy,
+    "small-tensors": step.run_small_tensors,
+    "training-memory": training_memory.run,
+    "update": update.run,
 }
 
 
@@ -43,6 +51,7 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--seconds", type=positive_float, default=0.15, help="per figure (default: %(default)s)"
     )
+    add_training_options(parser)
     return parser.parse_args()
 
 
@@ -51,7 +60,7 @@ def _describe_machine() -> str:
     folders = [*sys.path, *map(str, BUILD.glob("peers/*"))]
     versions = [
         f"{name} {found.version}"
-        for name in ("shoal", "torch", "deepspeed", "openmpi", "mpich")
+        for name in ("shoal", "torch", "transformers", "deepspeed", "openmpi", "mpich")
         if (found := next(iter(distributions(name=name, path=folders)), None))
     ]
     return (
@@ -61,7 +70,8 @@ def _describe_machine() -> str:
 
 
 def _run(options: argparse.Namespace) -> None:
-    plan = Plan(options.suites, options.collectives, options.sizes, options.seconds)
+    training = TrainingOptions.of(options)
+    plan = Plan(options.suites, options.collectives, options.sizes, options.seconds, training)
     print(_describe_machine(), end="\n\n", flush=True)
     targets = Targets()
     for name in options.sections:

@@ -1,10 +1,11 @@
-"""DeepSpeed's shared-memory all-reduce as a contender."""
+"""Starts DeepSpeed, and makes its shared-memory all-reduce a contender."""
 
 import contextlib
 import os
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -15,12 +16,13 @@ from shoal.bench.measure import Contender
 from shoal.bench.workload import Call, Workload
 
 
-def deepspeed_contender() -> Contender:
-    """Collective. The first call on a machine compiles DeepSpeed's kernel."""
+def start_deepspeed() -> Any:
+    """Gives the module. Collective. The first call on a machine compiles DeepSpeed's kernel."""
     # DeepSpeed opens no socket here: the address and the port only name its files in /dev/shm.
     job = f"shoal-bench-{os.getppid()}"
     os.environ.update(
         DS_ACCELERATOR="cpu",
+        LOCAL_RANK=str(dist.get_rank()),
         LOCAL_SIZE=str(dist.get_world_size()),
         MASTER_ADDR=job,
         MASTER_PORT="0",
@@ -35,6 +37,12 @@ def deepspeed_contender() -> Contender:
     for file in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_{job}_*"):
         with contextlib.suppress(FileNotFoundError):
             file.unlink()
+    return deepspeed
+
+
+def deepspeed_contender() -> Contender:
+    """Collective."""
+    deepspeed = start_deepspeed()
 
     def uses_shared_memory(dtype: torch.dtype) -> bool:
         """DeepSpeed falls back on torch.distributed silently, so try it with that turned off."""

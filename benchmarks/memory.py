@@ -68,9 +68,13 @@ def _measure(cells: list[Cell]) -> Iterator[float]:
     yield growth(1, workloads)
 
 
+def kernel_mebibytes(path: str, name: str) -> float:
+    """From a file of lines like "Pss: 12 kB"."""
+    return int(re.findall(rf"^{name}:\s+(\d+) kB", Path(path).read_text(), re.MULTILINE)[0]) / 1024
+
+
 def _mean_mebibytes() -> float:
     dist.barrier()
-    rollup = Path("/proc/self/smaps_rollup").read_text()
-    size = torch.tensor(int(re.findall(r"^Pss: +(\d+) kB", rollup, re.MULTILINE)[0]) / 1024)
+    size = torch.tensor(kernel_mebibytes("/proc/self/smaps_rollup", "Pss"))
     dist.all_reduce(size, dist.ReduceOp.AVG)
     return size.item()

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.training.options import TrainingOptions
 from shoal._command import CommandError
 from shoal.bench.cells import Cell, Result
 from shoal.bench.sizes import STANDARD_SIZES, format_size
@@ -30,6 +31,7 @@ class Plan:
     collectives: list[str]
     sizes: list[int] | None
     seconds: float
+    training: TrainingOptions
 
     def cells(self, suite: str, ranks: int) -> list[Cell]:
         dtype, sizes = SUITES[suite]

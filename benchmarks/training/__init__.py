@@ -1,0 +1,1 @@
+"""The sharded optimizer against DDP, FSDP2 and DeepSpeed."""
