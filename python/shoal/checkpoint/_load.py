@@ -1,0 +1,101 @@
+"""load_checkpoint()"""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from shoal.checkpoint import _folder, _optimizers, _random, _schedulers
+from shoal.checkpoint._errors import Fault
+from shoal.checkpoint._model import Models, ModelState, as_module
+from shoal.checkpoint._reader import Reader
+from shoal.checkpoint._team import Team
+from shoal.checkpoint._values import decode
+from shoal.optim import ShardedOptimizer
+from shoal.optim._parameters import Shard
+
+
+def load_checkpoint(
+    path: _folder.PathLike,
+    model: Models,
+    optimizer: _optimizers.Optimizers = None,
+    scheduler: _schedulers.Schedulers = None,
+) -> Any:
+    """Restores what `save_checkpoint` saved, on any number of ranks, and returns its `state`.
+
+    Every rank of the optimizer's process group must call this. With no optimizer this process
+    loads alone, and its random number generators are left as they are. A checkpoint that is
+    damaged or does not fit raises CheckpointError before any weight changes.
+    """
+    folder, module, optimizers = Path(path), as_module(model), _optimizers.as_list(optimizer)
+    team = Team(_optimizers.group_of(optimizers), f"load the checkpoint {folder}")
+    model_state = team.each(lambda: ModelState(module))
+
+    with contextlib.ExitStack() as stack:
+        team.first(lambda: stack.enter_context(_folder.locked(folder, writing=False)))
+        reader = team.each(lambda: Reader(folder))
+        first = team.first(lambda: reader.index["folder"])
+        team.each(lambda: _check_same(folder, reader.index["folder"], first))
+        team.each(lambda: reader.verify(team.rank, team.size))
+        load = team.each(lambda: _Load(reader, model_state, optimizers, scheduler))
+        fingerprints = team.share(_random.fingerprints())
+
+        team.each(load.restore_settings)
+        with contextlib.ExitStack() as overwriting:
+            shards = [overwriting.enter_context(o._shards(overwriting=True)) for o in optimizers]
+            team.each(lambda: load.restore_tensors(shards))
+        team.each(load.restore_values)
+        if optimizers:
+            team.each(lambda: _random.load(reader, team.rank, fingerprints))
+    return load.state
+
+
+def _check_same(folder: Path, subfolder: str, of_first_rank: str) -> None:
+    if subfolder != of_first_rank:
+        raise Fault(
+            f"{folder.absolute()} has another checkpoint than rank 0 is loading. Give every rank "
+            "the same path, on a file system that they share."
+        )
+
+
+class _Load:
+    """One rank's steps of a load. Making it only checks that the checkpoint fits."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        model: ModelState,
+        optimizers: list[ShardedOptimizer],
+        scheduler: _schedulers.Schedulers,
+    ) -> None:
+        self._reader, self._model = reader, model
+        self._ids = model.match(reader)
+        entries = reader.index["optimizers"] if optimizers else []
+        if len(entries) != len(optimizers):
+            raise Fault(
+                f"it was saved with {len(entries)} optimizers, not {len(optimizers)}; pass the "
+                "same ones in the same order, or none to load only the model"
+            )
+        self._optimizers = [
+            _optimizers.OptimizerLoad(optimizer, entry, model, reader)
+            for optimizer, entry in zip(optimizers, entries, strict=True)
+        ]
+        self._schedulers = _schedulers.match(scheduler, reader)
+        trained = {parameter for optimizer in optimizers for parameter in optimizer._parameters}
+        others = {tensor: saved for tensor, saved in self._ids.items() if tensor not in trained}
+        self._requests, self._values = model.plan_load(reader, others)
+        self.state = decode(reader.index["state"], reader)
+
+    def restore_settings(self) -> None:
+        # A scheduler may refuse its state, so it goes before anything else changes.
+        for scheduler, state in self._schedulers:
+            scheduler.load_state_dict(state)
+        for optimizer in self._optimizers:
+            optimizer.restore_settings()
+
+    def restore_tensors(self, shards: list[list[Shard]]) -> None:
+        for optimizer, its_shards in zip(self._optimizers, shards, strict=True):
+            self._requests += optimizer.restore_state(its_shards, self._ids)
+        self._reader.fill(self._requests)
+
+    def restore_values(self) -> None:
+        self._model.load_values(self._values)
