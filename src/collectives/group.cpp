@@ -35,9 +35,9 @@ std::shared_ptr<Group> Group::form(Store& store, int rank, int size, GroupOption
     }
   }
 
-  const auto patrol = [&] {
+  const auto patrol = [&](bool is_ready) {
     if (options.check_interrupt) options.check_interrupt();
-    if (parent == nullptr) return;
+    if (parent == nullptr || is_ready) return;
     // Members that exited in good order may have done so because another died.
     const auto& members = options.ranks_in_parent;
     auto gone = std::ranges::find_if(members, [&](int member) { return parent->has_died(member); });

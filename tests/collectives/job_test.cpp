@@ -116,6 +116,12 @@ TEST(Split, OrdersEachColorByKey) {
   });
 }
 
+TEST(Split, RanksMayExitAsSoonAsTheyHaveTheirGroup) {
+  for (int attempt = 0; attempt < 5; ++attempt) {
+    EXPECT_THAT(run_as_processes(8, [](Communicator& comm) { comm.split(0); }), ::testing::Each(0));
+  }
+}
+
 TEST(Split, GroupsRunSideBySide) {
   run_as_threads(3, [](Communicator& comm) {
     std::array groups{comm.split(0), comm.split(0)};

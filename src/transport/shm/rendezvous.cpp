@@ -93,7 +93,7 @@ class Party {
     }
     await_input(descriptors, nap_);
     nap_ = std::min(2 * nap_, Milliseconds(16));
-    rendezvous_.patrol();
+    rendezvous_.patrol(is_ready_);
   }
 
   [[noreturn]] void lost(int rank) const {
@@ -134,6 +134,7 @@ class Party {
   Clock::time_point deadline_ = deadline_after(rendezvous_.timeout);
   std::map<std::uint64_t, std::shared_ptr<Peer>> peers_ = {
       {Heap::mine().id(), Peer::adopt(Heap::mine().id(), {})}};
+  bool is_ready_ = false;
 
  private:
   Milliseconds nap_{1};
@@ -276,6 +277,7 @@ class Guest : Party {
         case Reply::Kind::segment:
           segment.emplace(file, rendezvous_.size);
           send(channel, 0, hello);
+          is_ready_ = true;
           break;
         case Reply::Kind::go:
           return membership(std::move(segment.value()));

@@ -23,8 +23,10 @@ struct Rendezvous {
   int size;
   std::string group_name;
   Milliseconds timeout;
-  bool crowded;                  // Known already, from a larger group.
-  std::function<void()> patrol;  // Called while waiting; throws to give up.
+  bool crowded;  // Known already, from a larger group.
+  // Called while waiting; throws to give up. Once this rank `is_ready`, others may have their group
+  // already and be free to exit, and the host reports any that went too early.
+  std::function<void(bool is_ready)> patrol;
 };
 
 // Rank 0, the host, listens on a local socket and leaves an invitation in the store: the socket's
