@@ -83,10 +83,7 @@ void Courier::cancel_for_lost_peers() {
   mailbox_->cancel([&](const Transfer& transfer) -> std::optional<Error> {
     const bool any = transfer.peer == any_source;
     if (any ? left < node_.size() - 1 : !has_left[transfer.peer]) return std::nullopt;
-    return Error(ErrorKind::peer_lost,
-                 fmt::format("{} exited or left group \"{}\" before {} could finish",
-                             any ? "every other rank" : node_.name_of(transfer.peer),
-                             node_.group_name(), transfer.describe()));
+    return transfer.abandoned(node_);
   });
 }
 
@@ -146,6 +143,10 @@ void Courier::keep_moving(std::shared_ptr<void> owner) {
 }
 
 bool Courier::wait_for_sends(Clock::time_point deadline) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (mailbox_) mailbox_->stop_receiving();
+  }
   const auto sent = [&] {
     const std::lock_guard lock(mutex_);
     return !mailbox_ || mailbox_->unfinished_sends() == 0;

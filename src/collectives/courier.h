@@ -16,7 +16,8 @@ class Courier {
   std::shared_ptr<Operation> start(bool is_send, Output data, int peer, int tag,
                                    std::shared_ptr<void> owner, bool in_background);
 
-  // Returns whether all sends finished by the deadline.
+  // For a rank that is leaving. Returns whether all sends ended by the deadline. Meanwhile it
+  // refuses messages that it has no receive for, or ranks could wait for each other to leave.
   bool wait_for_sends(Clock::time_point deadline);
 
   // Ends every transfer, now and later, with `reason`.

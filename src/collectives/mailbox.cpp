@@ -32,6 +32,13 @@ std::string Transfer::describe() const {
   return describe_transfer(is_send ? "send" : "recv", data, peer, tag);
 }
 
+Error Transfer::abandoned(const shm::Node& node) const {
+  return {ErrorKind::peer_lost,
+          fmt::format("{} exited or left group \"{}\" before {} could finish",
+                      peer == any_source ? "every other rank" : node.name_of(peer),
+                      node.group_name(), describe())};
+}
+
 Mailbox::Mailbox(shm::Node& node, ThreadPool& pool) : node_(node), pool_(pool) {
   for (int peer = 0; peer < node.size(); ++peer) {
     links_.push_back({{node.segment(), node.rank(), peer}, {node.segment(), peer, node.rank()}});
@@ -79,6 +86,10 @@ bool Mailbox::read_from(int peer) {
     } else if (header.kind == Header::Kind::acceptance) {
       // The send is missing if it was cancelled, which happens only once the peer has left.
       if (auto entry = link.offered.extract(header.id)) link.to_stream.push_back(entry.mapped());
+    } else if (header.kind == Header::Kind::refusal) {
+      if (auto entry = link.offered.extract(header.id)) {
+        finish(*entry.mapped(), std::make_exception_ptr(entry.mapped()->abandoned(node_)));
+      }
     } else {
       Transfer& receive = *link.arriving.front();
       link.in.take({receive.data.data + receive.moved, header.payload});
@@ -127,7 +138,7 @@ bool Mailbox::write_to(int peer) {
   Link& link = links_[peer];
   // Small enough that the reader can work on one part while the next is written.
   const std::size_t longest_part = link.out.capacity() / 4 - cache_line;
-  bool any = false;
+  bool any = refuses_ && refuse_offers(peer);
   const auto write = [&](Header::Kind kind, Transfer& transfer, std::size_t payload) {
     if (!link.out.has_room(cache_line + shm::Ring::footprint(payload))) return false;
     const Header header{kind,        transfer.data.type,  transfer.tag,
@@ -164,6 +175,20 @@ bool Mailbox::write_to(int peer) {
     }
   }
   return any;
+}
+
+bool Mailbox::refuse_offers(int peer) {
+  shm::RingWriter& out = links_[peer].out;
+  const auto refuse = [&](const EarlyOffer& offer) {
+    if (offer.source != peer || !out.has_room(cache_line)) return false;
+    Header header = offer.header;
+    header.kind = Header::Kind::refusal;
+    header.payload = 0;
+    out.put(std::as_bytes(std::span(&header, 1)));
+    out.publish();
+    return true;
+  };
+  return early_offers_.remove_if(refuse) != 0;
 }
 
 void Mailbox::cancel(const std::function<std::optional<Error>(const Transfer&)>& reason) {

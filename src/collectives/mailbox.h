@@ -16,6 +16,8 @@ namespace shoal {
 // One send or receive.
 struct Transfer : Operation {
   [[nodiscard]] std::string describe() const;
+  // The error for when its peer, or every rank that could be its peer, has left.
+  [[nodiscard]] Error abandoned(const shm::Node& node) const;
 
   bool is_send = false;
   int peer = 0;  // For a receive, any_source until it is matched.
@@ -40,6 +42,9 @@ class Mailbox {
   // Does what can be done now, and returns whether there was anything.
   bool progress();
 
+  // For a rank that will post no more receives: from now on, offers that match none are refused.
+  void stop_receiving() { refuses_ = true; }
+
   // Ends the unfinished transfers for which `reason` gives an error.
   void cancel(const std::function<std::optional<Error>(const Transfer&)>& reason);
 
@@ -50,7 +55,7 @@ class Mailbox {
   using Queue = std::deque<std::shared_ptr<Transfer>>;
 
   struct Header {
-    enum class Kind : std::uint8_t { offer, acceptance, data } kind;
+    enum class Kind : std::uint8_t { offer, acceptance, refusal, data } kind;
     DataType type;
     int tag;
     std::uint64_t id;
@@ -78,6 +83,7 @@ class Mailbox {
   bool read_from(int peer);
   void read_offer(int peer, const Header& header);
   bool write_to(int peer);
+  bool refuse_offers(int peer);
   bool match(const std::shared_ptr<Transfer>& receive, int source, const Header& offer);
   void finish(Transfer& transfer, std::exception_ptr error = nullptr);
 
@@ -89,6 +95,7 @@ class Mailbox {
   std::uint64_t next_id_ = 0;
   std::size_t unfinished_ = 0;
   std::size_t unfinished_sends_ = 0;
+  bool refuses_ = false;
 };
 
 }  // namespace shoal

@@ -120,6 +120,18 @@ TEST(Messages, TimeOutOnlyWhileAwaited) {
   });
 }
 
+TEST(Messages, ThatNobodyReceivesDoNotKeepRanksFromLeaving) {
+  for (const int size : {1, 2, 3}) {
+    run_as_threads(size, [&](Communicator& comm) {
+      const std::array value{comm.rank()};
+      const Work send = comm.isend(value, (comm.rank() + 1) % size);
+      comm.barrier();
+      comm.close();
+      EXPECT_THAT(error_of(ErrorKind::peer_lost, [&] { send.wait(); }), HasSubstr("left group"));
+    });
+  }
+}
+
 TEST(Messages, ARankThatLeftSpoilsOnlyItsOwn) {
   run_as_threads(3, [](Communicator& comm) {
     if (comm.rank() == 2) return;
