@@ -78,7 +78,7 @@ Backend::Backend(c10d::Store& store, int rank, int size, const GroupOptions& opt
 
 // Closing waits for our threads, which may need the GIL to run callbacks and release tensors.
 Backend::~Backend() {
-  without_gil([&] { comm_.close(); });
+  without_gil([&] { const Communicator closing = std::move(comm_); });
 }
 
 void Backend::shutdown() {

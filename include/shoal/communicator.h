@@ -68,7 +68,7 @@ class Communicator {
   Communicator(Communicator&& other) noexcept;
   Communicator& operator=(Communicator&& other) noexcept;
 
-  /// Calls close().
+  /// As close(), but throws nothing.
   ~Communicator();
 
   [[nodiscard]] int rank() const;
@@ -139,6 +139,7 @@ class Communicator {
   void abort(const std::string& reason);
 
   /// Leaves the group. Unfinished jobs and sends get `grace` to finish, and are then cancelled.
+  /// An interrupt cancels them at once, and is thrown when the group has been left.
   void close(std::chrono::milliseconds grace = default_grace);
 
   /// Closes every group of this process. Runs by itself at exit().

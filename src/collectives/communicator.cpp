@@ -73,7 +73,7 @@ Communicator& Communicator::operator=(Communicator&& other) noexcept {
 
 Communicator::~Communicator() {
   if (!group_ || !owner_) return;
-  close();
+  group_->close(default_grace);
   // A forked child has the group's locks and thread handles but not its threads, so it keeps the
   // group from being destroyed.
   if (group_->is_inherited()) per_process<std::vector<std::shared_ptr<Group>>>().push_back(group_);
@@ -157,7 +157,7 @@ void Communicator::abort(const std::string& reason) {
 }
 
 void Communicator::close(std::chrono::milliseconds grace) {
-  group_->close(grace);
+  if (const auto interrupt = group_->close(grace)) std::rethrow_exception(interrupt);
 }
 
 void Communicator::close_all(std::chrono::milliseconds grace) {

@@ -131,21 +131,24 @@ void Group::abort(const std::string& reason) {
                                        node.group_name(), reason)});
 }
 
-void Group::close(Milliseconds grace) {
-  if (is_inherited() || closing_.exchange(true)) return;
+std::exception_ptr Group::close(Milliseconds grace) {
+  if (is_inherited() || closing_.exchange(true)) return nullptr;
   // A job that closes its own group, as by calling exit(), cannot wait for itself.
   const bool inside_job = jobs_.is_my_turn();
   const auto deadline = deadline_after(grace);
+  std::exception_ptr interrupt;
   try {
     if (inside_job || !jobs_.wait_until_idle(deadline) || !courier_.wait_for_sends(deadline)) {
       abort("it exited or left with calls unfinished");
     }
     if (!inside_job) jobs_.wait_until_idle(std::nullopt);
-  } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt, which has ended the calls
+  } catch (...) {
+    interrupt = std::current_exception();
   }
   courier_.close(closed_error());
   node.leave();
   if (!inside_job) pool_.stop();
+  return interrupt;
 }
 
 }  // namespace shoal

@@ -39,7 +39,8 @@ class Group : public std::enable_shared_from_this<Group> {
                                            bool in_background);
 
   void abort(const std::string& reason);
-  void close(Milliseconds grace);
+  // Returns the interrupt that cut the grace short, if one did. The group is closed either way.
+  std::exception_ptr close(Milliseconds grace);
 
   [[nodiscard]] bool is_inherited() const { return fork_depth_ != fork_depth(); }
 

@@ -148,6 +148,18 @@ def test_ctrl_c_interrupts_a_wait(rank, size, wait):
     exchange("interrupted", rank)
 
 
+@pytest.mark.parametrize("pending", ["all_reduce", "send"])
+@on_ranks(2)
+def test_ctrl_c_interrupts_destroying_a_group(rank, size, pending):
+    if rank == 0:
+        x = torch.ones(1)
+        dist.isend(x, 1) if pending == "send" else dist.all_reduce(x, async_op=True)
+        with promptly(), pytest.raises(KeyboardInterrupt):
+            soon(os.kill, os.getpid(), signal.SIGINT)
+            dist.destroy_process_group()
+    exchange("interrupted", rank)
+
+
 @on_ranks(3)
 def test_interrupted_rank_is_named(rank, size):
     exchange("ready", rank)
