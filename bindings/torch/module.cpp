@@ -37,6 +37,11 @@ PYBIND11_MODULE(_torch, module) {
 
   pass_lazy_views_to_backend();
 
+  // In a job with a device_id, new_group makes this call on the ranks that it leaves out, if the
+  // backend supports splitting. Our groups form without them.
+  py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+      .def("perform_nocolor_split", [](const Backend&, const py::object& /*device*/) {});
+
   module.def("create_backend", &Backend::create, WithoutGil());
   module.def(
       "close_all", [] { Communicator::close_all(); }, WithoutGil());

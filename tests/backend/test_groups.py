@@ -13,7 +13,7 @@ from ranks import BACKEND, exchange, fetch, init_group, on_ranks, post
 SHORT = timedelta(milliseconds=300)
 
 
-@pytest.mark.parametrize("name", [BACKEND, f"cpu:{BACKEND}"])
+@pytest.mark.parametrize("name", [BACKEND, f"cpu:{BACKEND}", f"cpu:{BACKEND},cuda:gloo"])
 @on_ranks(2, backend=None)
 def test_backend_names(rank, size, name):
     init_group(rank, size, backend=name)
@@ -35,6 +35,25 @@ def test_tcp_store(rank, size):
         assert_group_works()
         dist.destroy_process_group()
         exchange(f"destroyed-{generation}", rank)
+
+
+@on_ranks(3, backend=None)
+def test_subgroup_of_a_job_with_a_device_id(rank, size, tmp_path):
+    store = dist.FileStore(str(tmp_path / "store"))
+    cpu = torch.device("cpu", 0)
+    dist.init_process_group(BACKEND, store=store, rank=rank, world_size=size, device_id=cpu)
+    group = dist.new_group([0, 1])
+    if rank != 2:
+        assert_group_works(group)
+    assert_group_works()
+
+
+@on_ranks(2, backend=None)
+def test_debug_level_detail(rank, size):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    init_group(rank, size)
+    assert_group_works()
+    assert_group_works(dist.new_group())
 
 
 @on_ranks(2, backend="gloo")
