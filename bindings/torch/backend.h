@@ -26,6 +26,10 @@ class Backend final : public c10d::Backend {
 
   static c10::intrusive_ptr<c10d::Backend> create(const c10d::DistributedBackendOptions& options);
 
+  // As with NCCL, a blocking call returns no Work. The flight recorder would show it as unfinished
+  // for ever, so it gets one if this is set, which must be done before any group exists.
+  static inline bool is_recorded = false;
+
   Backend(c10d::Store& store, int rank, int size, const GroupOptions& options);
   ~Backend() override;
 

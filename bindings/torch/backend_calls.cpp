@@ -84,11 +84,10 @@ WorkPtr Backend::collective(Entry entry, const CallOptions& options, Body body) 
       work->follow(comm_.submit(std::move(job), std::move(job_options)));
       return remember(std::move(work));
     }
-    // As with NCCL, a blocking call returns no Work. One is made only for the profiler.
-    const auto event = at::hasCallbacks() ? make_work() : nullptr;
+    auto work = is_recorded || at::hasCallbacks() ? make_work() : nullptr;
     comm_.run(std::ref(job), job_options);
-    if (event) event->settle();
-    return nullptr;
+    if (work) work->settle();
+    return is_recorded ? work : nullptr;
   });
 }
 

@@ -42,6 +42,7 @@ PYBIND11_MODULE(_torch, module) {
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def("perform_nocolor_split", [](const Backend&, const py::object& /*device*/) {});
 
+  module.def("expect_flight_recorder", [] { Backend::is_recorded = true; });
   module.def("create_backend", &Backend::create, WithoutGil());
   module.def(
       "close_all", [] { Communicator::close_all(); }, WithoutGil());

@@ -23,7 +23,9 @@ def register() -> None:
     dist.Backend.register_backend("shoal", create, extended_api=True, devices=["cpu"])
     # By default torch's flight recorder takes a Python traceback at each call, which costs more
     # than a small collective, to learn what our errors say anyway. Its users set its size.
-    if not {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
+    if {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
+        native.expect_flight_recorder()
+    else:
         getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("shoal")
     # Our threads must have stopped before the interpreter does.
     atexit.register(native.close_all)

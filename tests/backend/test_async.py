@@ -1,6 +1,7 @@
 """Work handles, futures, coalescing and threads."""
 
 import gc
+import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -12,6 +13,7 @@ from checks import (
     all_gather_single,
     assert_equal,
     assert_group_works,
+    needs,
     ramp,
     ramp_sum,
     reduce_scatter_single,
@@ -192,3 +194,12 @@ def test_profiler_shows_calls(rank, size, async_op):
     names = [event.name.removeprefix(prefix) for event in events]
     assert names == [*calls, "send" if rank == 0 else "recv"]
     assert events[0].input_shapes == [[6]]
+
+
+@needs("_maybe_attach_flight_recorder")
+@on_ranks(2, env={"TORCH_FR_BUFFER_SIZE": "10"})
+def test_flight_recorder_shows_no_finished_call_as_active(rank, size):
+    assert dist.all_reduce(torch.ones(1)) is None
+    dist.barrier(async_op=True).wait()
+    trace = pickle.loads(torch._C._distributed_c10d._dump_fr_trace(backend=dist.get_backend()))
+    assert [entry["retired"] for entry in trace["entries"]] == [True, True]
