@@ -36,7 +36,11 @@ void resolve(c10::IValue& argument) {
 
 void pass_views(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
-  if (std::ranges::none_of(arguments, is_our_group)) std::ranges::for_each(arguments, resolve);
+  // In a "cpu:shoal,cuda:nccl" group, only the CPU tensors come to us.
+  const bool is_on_cpu = keys.highestBackendKey() == c10::BackendComponent::CPUBit;
+  if (!is_on_cpu || std::ranges::none_of(arguments, is_our_group)) {
+    std::ranges::for_each(arguments, resolve);
+  }
   op.redispatchBoxed(
       keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, keys.highestPriorityTypeId()),
       stack);
