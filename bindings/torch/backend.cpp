@@ -28,6 +28,15 @@ Communicator join(c10d::Store& torch_store, int rank, int size, GroupOptions opt
   return translating_errors([&] { return Communicator(store, rank, size, std::move(options)); });
 }
 
+// A template, since older versions of torch pass no description.
+template <class Options>
+std::string group_name(const Options& options) {
+  if constexpr (requires { options.group_desc; }) {
+    if (options.group_desc != "undefined") return options.group_desc;
+  }
+  return options.group_id;
+}
+
 // The default group's backend, if it is ours: the parent of the groups that new_group makes.
 struct World {
   std::mutex mutex;
@@ -48,9 +57,7 @@ c10::intrusive_ptr<c10d::Backend> Backend::create(const c10d::DistributedBackend
   lock.unlock();
 
   GroupOptions group;
-  group.name = is_default                          ? "default"
-               : options.group_desc == "undefined" ? options.group_id
-                                                   : options.group_desc;
+  group.name = is_default ? "default" : group_name(options);
   group.timeout =
       std::chrono::round<std::chrono::milliseconds>(std::chrono::duration<double>(options.timeout));
   if (parent) {
