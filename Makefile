@@ -47,9 +47,11 @@ test-asan: SANITIZERS := address,undefined
 test-tsan: SANITIZERS := thread
 # Older sanitizers crash at start-up under the address randomisation of newer kernels.
 test-asan test-tsan: FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+# Instrumented kernels take minutes to compile for every instruction set, so they get this machine's
+# best alone. test-cpp runs them on all.
 test-asan test-tsan: test-%: | system-base system-gtest
 	cmake -S . -B build/$* -G Ninja -DSHOAL_BUILD_TESTS=ON -DSHOAL_SANITIZE=$(SANITIZERS) \
-		-DCMAKE_CXX_FLAGS_RELEASE=-O1
+		-DCMAKE_CXX_FLAGS_RELEASE="-O1 -march=native -DHWY_COMPILE_ONLY_STATIC"
 	cmake --build build/$*
 	$(FIXED_ADDRESSES) $(CTEST) build/$*
 

@@ -10,3 +10,9 @@ foreach(layer host kernels transport collectives)
   add_test(NAME ${layer} COMMAND ${layer}_test)
   set_tests_properties(${layer} PROPERTIES TIMEOUT 900)
 endforeach()
+
+# The kernels start no threads.
+if(SHOAL_SANITIZE STREQUAL "thread")
+  set_target_properties(kernels_test PROPERTIES EXCLUDE_FROM_ALL ON)
+  set_tests_properties(kernels PROPERTIES DISABLED ON)
+endif()
