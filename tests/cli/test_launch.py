@@ -5,7 +5,7 @@ import signal
 import pytest
 
 SCRIPT = """
-import os, sys, time
+import os, signal, sys, time
 import torch.distributed as dist
 from shoal._command import run_command
 from shoal._launch import launch
@@ -23,6 +23,8 @@ def command():
         for pids in reports:
             print(*pids, flush=True)
 
+# A shell starts background jobs, such as `make test &`, with SIGINT ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.exit(run_command(command))
 """
 
