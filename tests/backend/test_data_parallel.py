@@ -51,7 +51,12 @@ def test_ddp_with_compression(rank, size, hook):
     assert_follows_one_process(model, rank, size, **HALF_PRECISION)
 
 
+# Gloo aborts if a hook's callback drops the last reference to a group: its thread joins itself.
+kept_groups = []
+
+
 def train_with_power_sgd(rank, size):
+    kept_groups.append(dist.group.WORLD)
     model = DistributedDataParallel(make_model())
     state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=2, start_powerSGD_iter=2)
     model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
