@@ -11,7 +11,8 @@ def empty(*size: int | Sequence[int], dtype: torch.dtype | None = None) -> torch
     """Like `torch.empty`, but collectives on the tensor or its slices need no staging copy.
 
     The call is local: ranks need not allocate alike, and no group has to exist yet. A forked child
-    shares the contents with its parent, as after `Tensor.share_memory_()`, until the parent frees it.
+    shares the contents with its parent, as after `Tensor.share_memory_()`, until the parent frees
+    the tensor.
     """
     # The meta device checks the arguments, and words its complaints, as torch.empty does.
     like = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[arg-type]
