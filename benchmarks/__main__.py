@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
-from benchmarks import against_mpi, memory, through_torch
+from benchmarks import against_mpi, checkpoint, memory, through_torch
 from benchmarks.plan import BUILD, SUITES, Plan
 from benchmarks.report import Targets
 from benchmarks.training import memory as training_memory
@@ -28,6 +28,7 @@ _SECTIONS = {
     "small-tensors": step.run_small_tensors,
     "training-memory": training_memory.run,
     "update": update.run,
+    "checkpoint": checkpoint.run,
 }
 
 

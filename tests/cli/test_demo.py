@@ -28,6 +28,29 @@ def test_the_sample_continues_the_users_text(run_python, tmp_path):
     assert TEXT[:40] in finished.stdout
 
 
+def test_a_killed_run_resumes_and_ends_as_an_unbroken_one(start_python, run_python, tmp_path):
+    command = [*DEMO, "--steps", 96, "--checkpoint"]
+    unbroken = run_python(*command, tmp_path / "unbroken")
+    killed = start_python(*command, tmp_path / "killed")
+    next(line for line in killed.stdout if line.startswith("step    60"))
+    killed.kill()
+    killed.wait()
+
+    resumed = run_python(*command, tmp_path / "killed")
+    assert (resumed.returncode, resumed.stderr) == (0, "")
+    assert "Resuming after step 50" in resumed.stdout
+    assert losses(resumed.stdout)[1:] == losses(unbroken.stdout)[-3:]
+    assert resumed.stdout.split("first words")[1] == unbroken.stdout.split("first words")[1]
+
+
+def test_a_damaged_checkpoint_gets_one_line(run_python, tmp_path):
+    (tmp_path / "shoal-checkpoint.json").write_text("{")
+    finished = run_python(*DEMO, "--checkpoint", tmp_path)
+    [line] = finished.stderr.splitlines()
+    assert finished.returncode == 1
+    assert line.startswith(f"shoal: cannot load the checkpoint {tmp_path}")
+
+
 @pytest.mark.parametrize(
     "saved",
     ["\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), TEXT.replace("\n", "\r"), TEXT[:-1]],

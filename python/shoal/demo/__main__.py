@@ -15,7 +15,7 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
-from shoal._command import positive_int, run_command
+from shoal._command import CommandError, positive_int, run_command
 from shoal.demo.text import MAX_CHARACTERS, MIN_CHARACTERS, python_reference, read_text
 
 _RANKS = 2
@@ -27,7 +27,7 @@ _SAMPLE_BYTES = 400
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m shoal.demo",
-        description="Trains a small GPT with DistributedDataParallel on two ranks, over Shoal.",
+        description="Trains a small GPT on two ranks with shoal.optim.AdamW.",
     )
     parser.add_argument(
         "--text",
@@ -37,45 +37,64 @@ def _parse_options() -> argparse.Namespace:
         "(default: Python's language reference)",
     )
     parser.add_argument("--steps", type=positive_int, default=720, help="(default: %(default)s)")
+    parser.add_argument(
+        "--checkpoint",
+        type=Path,
+        metavar="FOLDER",
+        help="save there while training, and resume from what is there",
+    )
     return parser.parse_args()
 
 
-def _run(path: Path | None, steps: int) -> None:
+def _run(path: Path | None, steps: int, checkpoint: Path | None) -> None:
     text = read_text(path) if path else python_reference()
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     console.print(
-        f'Training a GPT on {_RANKS} ranks with DDP and the "shoal" backend.\n'
+        f"Training a GPT on {_RANKS} ranks that share its weights, with shoal.optim.AdamW.\n"
         f"Text: {path or 'the Python language reference'}, {len(text):,} bytes\n"
     )
 
     import torch
 
+    import shoal
     from shoal._launch import launch
+    from shoal.checkpoint import CheckpointError
     from shoal.demo.model import Gpt
-    from shoal.demo.train import train
+    from shoal.demo.train import Resumed, Step, train
 
     prompt = text[: 4 * _PROMPT_CHARACTERS].decode(errors="ignore")[:_PROMPT_CHARACTERS].encode()
 
-    def work() -> Iterator[float | bytes]:
+    def work() -> Iterator[Resumed | Step | bytes | CommandError]:
+        shoal.init()
         torch.manual_seed(0)
         model = Gpt()
-        yield from train(model, text, steps)
-        yield model.generate(prompt, _SAMPLE_BYTES)
+        try:
+            yield from train(model, text, steps, checkpoint)
+        except CheckpointError as error:
+            yield CommandError(str(error).removeprefix("shoal: "))
+        else:
+            yield model.generate(prompt, _SAMPLE_BYTES)
 
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     progress = Progress(*columns, TimeElapsedColumn(), console=console, refresh_per_second=4)
     with launch(work, _RANKS, "shoal") as reports, progress:
         task = progress.add_task("starting", total=steps)
         losses = []
-        for step, report in enumerate(reports, start=1):
-            if isinstance(report, bytes):
-                sample = report.decode(errors="replace")
-                continue
-            losses.append(report)
-            progress.update(task, completed=step, description=f"loss {report:.3f}")
-            if step in (1, steps) or step % max(1, steps // _LOSS_LINES) == 0:
-                console.print(f"step {step:>5}  loss {fmean(losses):.3f}")
-                losses.clear()
+        for report in reports:
+            match report:
+                case CommandError():
+                    raise report
+                case Resumed(step):
+                    console.print(f"Resuming after step {step}, from {checkpoint}")
+                    progress.update(task, completed=step, description="resumed")
+                case Step(step, loss):
+                    losses.append(loss)
+                    progress.update(task, completed=step, description=f"loss {loss:.3f}")
+                    if step in (1, steps) or step % max(1, steps // _LOSS_LINES) == 0:
+                        console.print(f"step {step:>5}  loss {fmean(losses):.3f}")
+                        losses.clear()
+                case bytes():
+                    sample = report.decode(errors="replace")
 
     console.print("\nThe model continues the text's first words:\n", style="bold")
     console.print("".join(c for c in sample if c.isprintable() or c in "\n\t"))
@@ -83,4 +102,4 @@ def _run(path: Path | None, steps: int) -> None:
 
 if __name__ == "__main__":
     options = _parse_options()
-    sys.exit(run_command(lambda: _run(options.text, options.steps)))
+    sys.exit(run_command(lambda: _run(options.text, options.steps, options.checkpoint)))
