@@ -125,8 +125,7 @@ void NodeCollectives::stage(Via via, std::span<const Input> sends, std::size_t o
   for (const int peer : others_) {
     const kernels::Copy part =
         staging_copy(via, peer, chunk_of(sends[peer], offset, chunk), streamed);
-    if (part.bytes != 0)
-      (streamed ? kernels::stream : kernels::copy)(part.to, part.from, part.bytes);
+    kernels::copy_together({&part, 1});
   }
 }
 

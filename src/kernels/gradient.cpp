@@ -4,6 +4,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/gradient.cpp"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -21,6 +22,8 @@ struct Sweep {
 
   // Squares are summed in the lanes' own precision for this many elements, then in double.
   static constexpr std::size_t run_length = 2048;
+  // In bytes. The processor's own prefetching stops at the end of each page.
+  static constexpr std::size_t ahead = 4096;
 
   // Handles the elements from `first` to `last`, a multiple of `Vectors` vectors.
   template <Action What, std::size_t Vectors, class D>
@@ -32,6 +35,7 @@ struct Sweep {
     for (std::size_t at = first; at < last;) {
 #pragma GCC unroll 4
       for (auto& total : squares) {
+        if constexpr (What == Action::measure) hwy::Prefetch(values + at * Format::size + ahead);
         auto v = Format::load(d, values + at * Format::size);
         if constexpr (What == Action::accumulate) {
           v = hn::Add(hn::Mul(load_bits(d, sum + at * sizeof(Lane)), hn::Set(d, carry)), v);
