@@ -5,12 +5,20 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shoal import optim
+    from shoal import checkpoint, optim
     from shoal._init import init
     from shoal._memory import empty
     from shoal.checkpoint import export_model, load_checkpoint, save_checkpoint
 
-__all__ = ["empty", "export_model", "init", "load_checkpoint", "optim", "save_checkpoint"]
+__all__ = [
+    "checkpoint",
+    "empty",
+    "export_model",
+    "init",
+    "load_checkpoint",
+    "optim",
+    "save_checkpoint",
+]
 
 # These need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
@@ -23,8 +31,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "optim":
-        return importlib.import_module("shoal.optim")
+    if name in ("checkpoint", "optim"):
+        return importlib.import_module(f"shoal.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

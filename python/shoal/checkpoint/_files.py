@@ -1,47 +1,65 @@
 """Writes and checksums one safetensors file."""
 
-from collections.abc import Mapping
+import ctypes
+import json
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import safetensors
 import torch
 import xxhash
 
 from shoal.checkpoint._errors import Fault
-from shoal.checkpoint._folder import sync
+from shoal.checkpoint._index import DTYPE_CODES, FileEntry
 
 # Small enough to be hashed while it is still in the core's cache.
-_READ_BYTES = 2**18
+_BLOCK_BYTES = 2**19
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Durably, and straight from the memory of each tensor that is contiguous and on the CPU."""
-    dense = {k: t.cpu().resolve_conj().resolve_neg().contiguous() for k, t in tensors.items()}
-    # safetensors.torch refuses views of one storage, and takes far longer for each tensor.
-    specs = {
-        key: safetensors.TensorSpec(
-            dtype=str(tensor.dtype).removeprefix("torch."),
-            shape=tensor.shape,
-            data_ptr=tensor.data_ptr() or 1,  # An empty tensor may have none.
-            data_len=tensor.nbytes,
-        )
-        for key, tensor in dense.items()
-    }
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> FileEntry:
+    """Durably, and straight from the memory of each tensor that is contiguous and on the CPU.
+
+    The safetensors library gives no checksum of what it writes, so would cost a second pass.
+    """
+    digest = xxhash.xxh3_64()
     try:
-        # The library puts a temporary file, which only its owner can read, in this one's place.
-        path.touch()
-        mode = path.stat().st_mode
-        safetensors.serialize_file(specs, path, {"format": "pt"})
-        if path.stat().st_mode != mode:
-            path.chmod(mode)
-        sync(path)
-    except (OSError, safetensors.SafetensorError) as error:
+        with path.open("wb") as file:
+            for block in _serialize(tensors):
+                digest.update(block)
+                file.write(block)
+            file.flush()
+            os.fsync(file.fileno())
+            # The next file reuses these pages, and the page cache gets no copy of the model.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            return FileEntry(bytes=file.tell(), xxh3=digest.hexdigest())
+    except OSError as error:
         raise Fault(f"writing {path} failed: {error}") from error
+
+
+def _serialize(tensors: Mapping[str, torch.Tensor]) -> Iterator[memoryview]:
+    # The format allows no gaps, so the widest types go first to keep every tensor aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, tensor in ordered:
+        span = [end, end := end + tensor.nbytes]
+        dtype = DTYPE_CODES[tensor.dtype]
+        header[key] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield memoryview(len(text).to_bytes(8, "little") + text)
+
+    for _, tensor in ordered:
+        dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+        # Not numpy(), after which the tensor's storage could never be resized.
+        content = memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+        for start in range(0, len(content), _BLOCK_BYTES):
+            yield content[start : start + _BLOCK_BYTES]
 
 
 def checksum(path: Path) -> str:
     digest = xxhash.xxh3_64()
-    buffer = memoryview(bytearray(_READ_BYTES))
+    buffer = memoryview(bytearray(_BLOCK_BYTES))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
             digest.update(buffer[:count])

@@ -6,12 +6,15 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from shoal.checkpoint import _index
 from shoal.checkpoint._errors import Fault
 
 PathLike = str | os.PathLike[str]
+
+_REMOVING_THREADS = 4
 
 
 def exists(path: PathLike) -> bool:
@@ -85,5 +88,9 @@ def _subfolders(folder: Path) -> list[str]:
 def _remove_all_but(folder: Path, kept: str | None) -> None:
     sync(folder)  # Until then, a power cut could bring back an index that needs the old files.
     for name in _subfolders(folder):
-        if name != kept:
+        if name != kept and not (folder / name).is_symlink():
+            # Freeing a file's blocks waits for the disk, so several go at once.
+            with ThreadPoolExecutor(_REMOVING_THREADS) as pool:
+                for path in (folder / name).glob("*.safetensors"):
+                    pool.submit(path.unlink)
             shutil.rmtree(folder / name, ignore_errors=True)

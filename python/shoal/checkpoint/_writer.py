@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from shoal.checkpoint._boxes import Dims, Part
-from shoal.checkpoint._files import checksum, write_tensors
+from shoal.checkpoint._files import write_tensors
 from shoal.checkpoint._index import DTYPE_CODES, FileEntry, Piece, TensorEntry, key_of
 from shoal.checkpoint._layout import parts_of
 from shoal.optim._parameters import dim_order
@@ -54,10 +54,7 @@ class Writer:
         return piece
 
     def write(self, folder: Path) -> dict[str, FileEntry]:
-        def write_file(name: str) -> FileEntry:
-            path = folder / name
-            write_tensors(path, self._files[name])
-            return FileEntry(bytes=path.stat().st_size, xxh3=checksum(path))
-
+        paths = (folder / name for name in self._files)
         with ThreadPoolExecutor(_THREADS) as pool:
-            return dict(zip(self._files, pool.map(write_file, self._files), strict=True))
+            entries = pool.map(write_tensors, paths, self._files.values())
+            return dict(zip(self._files, entries, strict=True))
