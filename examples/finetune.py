@@ -39,7 +39,11 @@ def main(options: argparse.Namespace) -> None:
         text = options.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"cannot read {options.text} as UTF-8 text: {error}")
+    if "\0" in text:
+        sys.exit(f"{options.text} has NUL characters; save it as UTF-8 text")
     tokenizer = AutoTokenizer.from_pretrained(options.model)
+    if options.length > tokenizer.model_max_length:
+        sys.exit(f"{options.model} takes a --length of at most {tokenizer.model_max_length}")
     tokens = torch.tensor(tokenizer.encode(text, verbose=False))
     if len(tokens) < options.length:
         sys.exit(f"{options.text} has {len(tokens)} tokens; give more text or a smaller --length")

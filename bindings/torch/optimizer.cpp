@@ -8,6 +8,7 @@
 
 #include "allocator.h"
 #include "backend.h"
+#include "base/numbers.h"
 #include "errors.h"
 #include "sharding/errors.h"
 #include "tensors.h"
@@ -33,6 +34,14 @@ at::Tensor dense_gradient(const at::Tensor& gradient, const ParameterSpec& param
   }
   if (dense.is_neg() || dense._is_zerotensor()) dense = dense.clone();
   return in_memory_order(dense, parameter).contiguous();
+}
+
+std::uint64_t form_of(const ParameterSpec& parameter) {
+  std::uint64_t hash = parameter.group;
+  for (const std::int64_t dim : parameter.dim_order) {
+    hash = scramble(scramble(hash + dim) + parameter.tensor.size(dim));
+  }
+  return scramble(hash);
 }
 
 void parallel_for(std::size_t count, const std::function<void(std::size_t, std::size_t)>& task) {
@@ -112,7 +121,7 @@ void TorchOptimizer::add(std::vector<ParameterSpec> specs) {
   std::vector<Input> values;
   for (const ParameterSpec& spec : specs) {
     values.push_back(array_of(spec.tensor, false));
-    shapes.push_back({values.back().type, values.back().count, !spec.placeholder});
+    shapes.push_back({values.back().type, values.back().count, !spec.placeholder, form_of(spec)});
   }
   core_.add(shapes, values);
 

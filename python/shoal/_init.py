@@ -18,7 +18,7 @@ _OTHER_LAUNCHERS = {
 
 
 def init(*, timeout: timedelta | None = None) -> None:
-    """Makes the default process group, unless there is one: of torchrun's ranks, or of this process.
+    """Makes the default group, unless there is one: of torchrun's ranks, or of this process.
 
     It also makes torch keep up to SHOAL_KEEP_FREED_MIB of freed CPU memory for reuse.
     """

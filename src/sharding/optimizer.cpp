@@ -101,14 +101,13 @@ void Optimizer::add(std::span<const ParameterShape> shapes, std::span<const Inpu
   const auto first = static_cast<int>(plan_.parameters().size());
   std::vector<std::int64_t> codes;
   for (const ParameterShape& shape : shapes) {
-    codes.push_back(shape.is_local ? -1
-                                   : static_cast<std::int64_t>(shape.count) * 256 +
-                                         static_cast<int>(shape.type));
+    const std::uint64_t code = shape.form + shape.count * 256 + static_cast<int>(shape.type);
+    codes.push_back(shape.is_local ? -1 : static_cast<std::int64_t>(code));
   }
   if (const auto difference = find_difference(*exchange_, codes)) {
     throw ParameterError(first + difference->first,
-                         fmt::format("{{}} has another size or dtype on rank {} than on rank 0. "
-                                     "Every rank must build the same model.",
+                         fmt::format("{{}} has another shape, dtype, layout or parameter group on "
+                                     "rank {} than on rank 0. All must build the same model.",
                                      difference->second));
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -12,7 +13,8 @@ namespace shoal::sharding {
 struct ParameterShape {
   DataType type;
   std::size_t count;
-  bool is_local;  // This rank updates all of it, from a gradient that needs no reduction.
+  bool is_local;           // This rank updates all of it, from a gradient that needs no reduction.
+  std::uint64_t form = 0;  // A hash of whatever else must be the same on all ranks.
 };
 
 // The elements from `first` up to `last`.

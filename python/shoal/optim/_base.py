@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 
 from shoal import _settings
 from shoal._native import native
-from shoal.optim import _parameters
+from shoal.optim import _loss_scale, _parameters
 from shoal.optim._parameters import Shard, describe, local_part
 from shoal.optim._placeholder import ShardedGradient
 
@@ -190,6 +190,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._groups += added.values()
         self._dtensors |= dtensors
         self._given_ids = self._parameter_ids()
+        plain = list(self._dtensors.values()) if takes_gradients else self._parameters
+        _loss_scale.plain_parameters[self] = plain
 
     def _parameter_ids(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self.param_groups]
@@ -209,6 +211,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 "shoal: the parameters in optimizer.param_groups have been changed. Use "
                 "add_param_group(), or make a new optimizer."
             )
+        if self.process_group is None and dist.is_initialized() and dist.get_world_size() > 1:
+            raise RuntimeError(
+                "shoal: the optimizer was made before the process group, so each rank would train "
+                "alone. Call shoal.init() first; to train alone, pass a process_group of one rank."
+            )
         for index, parameter in self._dtensors.items():
             gradient = _parameters.local_gradient(parameter) if with_gradients else None
             self._native.set_local(index, local_part(parameter), gradient)
@@ -218,11 +225,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if not self._scales_loss:
             return loss.backward(**options)
         self._backward_was_scaled = True
-        native.set_backward_scale(self.loss_scale)
-        try:
+        with _loss_scale.undoing(self.loss_scale):
             (loss * self.loss_scale).backward(**options)
-        finally:
-            native.set_backward_scale(1)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """What the optimizer needs to know about a parameter: its layout, its local part, its name."""
 
 import gc
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -72,7 +73,7 @@ def find_overlap(parameters: list[torch.Tensor]) -> tuple[int, int] | None:
     """The indices of two parameters that share memory, if any do."""
     parts = map(local_part, parameters)
     spans = sorted((p.data_ptr(), p.nbytes, index) for index, p in enumerate(parts) if p.numel())
-    for (start, size, one), (next_start, _, other) in zip(spans, spans[1:], strict=False):
+    for (start, size, one), (next_start, _, other) in itertools.pairwise(spans):
         if start + size > next_start:
             return one, other
     return None

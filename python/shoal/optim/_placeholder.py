@@ -9,15 +9,15 @@ import torch
 aten = torch.ops.aten
 
 _ALTERNATIVES = (
-    "The gradient is sharded over the ranks, and .grad is a placeholder without values. It supports "
-    "zero_(), mul_() and div_() by a number, its 2- and inf-norm, and clip_grad_norm_. For the "
-    "whole norm read optimizer.grad_norm; to see or change a rank's values use "
+    "The gradient is sharded over the ranks, and .grad is a placeholder without values. It "
+    "supports zero_(), mul_() and div_() by a number, its 2- and inf-norm, and clip_grad_norm_. "
+    "For the whole norm read optimizer.grad_norm; to see or change a rank's values use "
     "parameter.register_hook()."
 )
 
 _SCALER = (
-    "GradScaler cannot unscale sharded gradients. Give the optimizer loss_scale='dynamic', and call "
-    "optimizer.backward(loss) and optimizer.step() in its place."
+    "GradScaler cannot unscale sharded gradients. Give the optimizer loss_scale='dynamic', and "
+    "call optimizer.backward(loss) and optimizer.step() in its place."
 )
 
 
@@ -61,7 +61,8 @@ class ShardedGradient(torch.Tensor):
         if name in ("_foreach_norm", "_foreach_zero_", "_foreach_mul_", "_foreach_div_"):
             each = aten.linalg_vector_norm if name == "_foreach_norm" else None
             each = each or getattr(aten, name.removeprefix("_foreach_"))
-            results = [each(tensor, *args[1:], **kwargs) for tensor in args[0]]
+            columns = (arg if isinstance(arg, list) else [arg] * len(args[0]) for arg in args)
+            results = [each(*row, **kwargs) for row in zip(*columns, strict=True)]
             return results if name == "_foreach_norm" else None
 
         self, *rest = args
