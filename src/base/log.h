@@ -1,0 +1,21 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <string_view>
+
+#include "base/settings.h"
+
+namespace shoal {
+
+inline void warn(std::string_view text) {
+  std::fputs(fmt::format("shoal: warning: {}\n", text).c_str(), stderr);
+}
+
+// A choice that Shoal has made for the user.
+inline void inform(std::string_view text) {
+  if (flag_setting("SHOAL_VERBOSE")) std::fputs(fmt::format("shoal: {}\n", text).c_str(), stderr);
+}
+
+}  // namespace shoal

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace shoal {
+
+// An environment variable without the blanks around it, unless that leaves nothing.
+std::optional<std::string> setting(const char* name);
+
+// The items between its commas.
+std::vector<std::string> list_setting(const char* name);
+
+// One that must be 0 or 1, and is off if unset.
+bool flag_setting(const char* name);
+
+}  // namespace shoal
