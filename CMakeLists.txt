@@ -27,6 +27,8 @@ find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(Threads REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+# Only the headers: the library is loaded when a group first spans nodes.
+find_path(UCX_INCLUDE_DIR ucp/api/ucp.h REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(shoal SHARED ${sources})
@@ -37,8 +39,8 @@ target_compile_options(shoal PRIVATE -fno-semantic-interposition -fvisibility-in
 target_link_options(shoal PRIVATE LINKER:-Bsymbolic-functions)
 target_include_directories(shoal
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
-  PRIVATE src ${XXHASH_INCLUDE_DIR})
-target_link_libraries(shoal PRIVATE fmt::fmt hwy::hwy Threads::Threads)
+  PRIVATE src ${XXHASH_INCLUDE_DIR} ${UCX_INCLUDE_DIR})
+target_link_libraries(shoal PRIVATE fmt::fmt hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
 
 if(SKBUILD)
   install(TARGETS shoal LIBRARY DESTINATION shoal)

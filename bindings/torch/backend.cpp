@@ -2,6 +2,9 @@
 
 #include "backend.h"
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
 #include "errors.h"
 
 namespace shoal::torch_binding {
@@ -16,6 +19,13 @@ class TorchStore final : public Store {
   std::optional<std::string> find(const std::string& key) override {
     if (!store_.check({key})) return std::nullopt;
     return store_.get_to_str(key);
+  }
+
+  std::optional<std::string> host() override {
+    auto* prefixed = dynamic_cast<c10d::PrefixStore*>(&store_);
+    const auto inner = prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : nullptr;
+    const auto* tcp = dynamic_cast<const c10d::TCPStore*>(inner ? inner.get() : &store_);
+    return tcp != nullptr ? std::optional(tcp->getHost()) : std::nullopt;
   }
 
  private:

@@ -87,7 +87,7 @@ void TorchOptimizer::set_backward_scale(double scale) {
 }
 
 TorchOptimizer::TorchOptimizer(std::unique_ptr<sharding::Exchange> exchange, bool share_weights)
-    : can_defer_(exchange->node() == nullptr && exchange->size() > 1),
+    : can_defer_(exchange->uses_network()),
       core_(std::move(exchange), {parallel_for, check_python_interrupt, share_weights}) {}
 
 TorchOptimizer::~TorchOptimizer() {

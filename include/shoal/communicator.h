@@ -13,6 +13,7 @@
 #include "shoal/error.h"
 #include "shoal/reduction.h"
 #include "shoal/store.h"
+#include "shoal/traffic.h"
 #include "shoal/work.h"
 
 namespace shoal {
@@ -54,7 +55,8 @@ struct JobOptions {
 /// reason but arguments that were invalid on all ranks, the group refuses further calls.
 ///
 /// Any thread may call. Inputs and outputs may overlap in any way; the usual in-place forms (the
-/// same array, or this rank's own part of the larger one) cost no extra copy. Where a call takes
+/// same array, or this rank's own part of the larger one) cost no extra copy, except that an
+/// all_to_all across nodes copies its input. Where a call takes
 /// a list, it has one array per rank, and the lengths may differ.
 class Communicator {
  public:
@@ -74,6 +76,15 @@ class Communicator {
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
 
+  /// A node is the ranks that can share memory. Nodes are numbered in the order of their first ranks.
+  [[nodiscard]] int nodes() const;
+  [[nodiscard]] int node_of(int rank) const;
+
+  /// "shm", or UCX's transport and device, such as "tcp/eth0" or "rc_mlx5/mlx5_0:1".
+  [[nodiscard]] std::string transport_to(int rank) const;
+
+  [[nodiscard]] Traffic traffic() const;
+
   void barrier();
   void broadcast(Output data, int root);
 
@@ -88,6 +99,10 @@ class Communicator {
 
   void all_gather(Input input, Output output);
   void all_gather(Input input, std::span<const Output> outputs);
+
+  /// An all_gather in place, for memory that all ranks of a node have mapped: each part is written
+  /// once per node.
+  void all_gather_shared(Output parts);
 
   /// The outputs are used on the root alone.
   void gather(Input input, Output output, int root);

@@ -7,7 +7,8 @@
 
 namespace shoal {
 
-/// Ranks are always combined in rank order, and 16-bit floats in float32 with one final rounding.
+/// A node's ranks are combined in rank order, and then the nodes in theirs. 16-bit floats are
+/// combined in float32, and rounded once after each of the two stages.
 /// NaN propagates through every operation. Integers wrap, except in avg, which is the exact mean
 /// rounded towards zero. On booleans sum and max are "or", and product and min are "and".
 enum class ReduceOp : std::uint8_t {

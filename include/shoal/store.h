@@ -17,6 +17,10 @@ class Store {
 
   /// The key's value if it has one. Does not wait for it.
   virtual std::optional<std::string> find(const std::string& key) = 0;
+
+  /// The name or address of the machine that keeps the table, if it is on the network. Traffic
+  /// between nodes prefers the interface that leads there.
+  virtual std::optional<std::string> host() { return std::nullopt; }
 };
 
 /// A store in a folder, which is made if it is missing. Only the owner can read its files.

@@ -8,9 +8,20 @@ if TYPE_CHECKING:
     from shoal import optim
     from shoal._init import init
     from shoal._memory import empty
+    from shoal._topology import node_of, traffic, transport_to
     from shoal.checkpoint import export_model, load_checkpoint, save_checkpoint
 
-__all__ = ["empty", "export_model", "init", "load_checkpoint", "optim", "save_checkpoint"]
+__all__ = [
+    "empty",
+    "export_model",
+    "init",
+    "load_checkpoint",
+    "node_of",
+    "optim",
+    "save_checkpoint",
+    "traffic",
+    "transport_to",
+]
 
 # These need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
@@ -18,7 +29,10 @@ _HOMES = {
     "export_model": "shoal.checkpoint",
     "init": "shoal._init",
     "load_checkpoint": "shoal.checkpoint",
+    "node_of": "shoal._topology",
     "save_checkpoint": "shoal.checkpoint",
+    "traffic": "shoal._topology",
+    "transport_to": "shoal._topology",
 }
 
 

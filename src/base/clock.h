@@ -16,6 +16,20 @@ inline Clock::time_point deadline_after(Milliseconds timeout) {
   return Clock::now() + std::min<Milliseconds>(timeout, std::chrono::years(100));
 }
 
+// Tells a wait when it is time for its costly checks.
+class PatrolClock {
+ public:
+  bool is_due() {
+    const auto now = Clock::now();
+    if (now < next_) return false;
+    next_ = now + patrol_interval;
+    return true;
+  }
+
+ private:
+  Clock::time_point next_ = Clock::now() + patrol_interval;
+};
+
 inline double seconds_in(Milliseconds duration) {
   return std::chrono::duration<double>(duration).count();
 }

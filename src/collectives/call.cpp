@@ -32,7 +32,7 @@ std::string describe_counts(std::string_view verb, std::span<const Array> arrays
 
 std::string_view name_of(CallKind kind) {
   static constexpr auto names = std::to_array<std::string_view>(
-      {"barrier", "broadcast", "all_reduce", "reduce", "reduce_scatter", "all_gather", "gather",
+      {"barrier", "broadcast", "all_reduce", "reduce", "reduce_scatter", "all_gather", "all_gather_shared", "gather",
        "scatter", "all_to_all", "an invalid call"});
   static_assert(names.size() == static_cast<std::size_t>(CallKind::rejected) + 1);
   return names.at(static_cast<std::size_t>(kind));
@@ -56,16 +56,16 @@ Signature sign(const Call& call, int rank, std::string_view label) {
   return signature;
 }
 
+bool is_same_call(const Signature& first, const Signature& second) {
+  return first.kind == second.kind && first.type == second.type && first.op == second.op &&
+         first.root == second.root && first.label == second.label &&
+         (!is_reduction(first.kind) || first.count == second.count);
+}
+
 bool all_agree(std::span<const Signature> signatures) {
-  const Signature& first = signatures.front();
-  const bool same_count = first.kind == CallKind::all_reduce || first.kind == CallKind::reduce;
   std::uint64_t balance = 0;
   for (const Signature& other : signatures) {
-    if (other.kind != first.kind || other.type != first.type || other.op != first.op ||
-        other.root != first.root || other.label != first.label ||
-        (same_count && other.count != first.count)) {
-      return false;
-    }
+    if (!is_same_call(signatures.front(), other)) return false;
     balance += other.balance;
   }
   return balance == 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -17,6 +18,7 @@ enum class CallKind : std::uint8_t {
   reduce,
   reduce_scatter,
   all_gather,
+  all_gather_shared,
   gather,
   scatter,
   all_to_all,
@@ -38,6 +40,12 @@ struct Call {
   std::span<const Output> receives{};
   std::string_view rejection{};
 };
+
+inline std::size_t longest_of(std::span<const Input> pieces) {
+  std::size_t longest = 0;
+  for (const Input& piece : pieces) longest = std::max(longest, piece.bytes());
+  return longest;
+}
 
 // How a rank's data will reach its peers.
 enum class Supply : std::uint8_t {
@@ -64,6 +72,9 @@ struct Signature {
 };
 
 Signature sign(const Call& call, int rank, std::string_view label);
+
+// All that two signatures can show without the others.
+bool is_same_call(const Signature& first, const Signature& second);
 
 bool all_agree(std::span<const Signature> signatures);
 

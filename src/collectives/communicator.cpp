@@ -7,48 +7,17 @@
 
 #include "base/fail.h"
 #include "collectives/group.h"
+#include "collectives/split.h"
 
 namespace shoal {
 namespace {
 
-// Carries each new group's invitation over the parent. Forming a group takes one value, set by
-// its rank 0 before it waits for anyone, so one all_gather serves all colors at once.
-class SplitStore final : public Store {
- public:
-  SplitStore(Communicator& parent, int host) : parent_(parent), host_(host) {}
-
-  void set(const std::string& key, const std::string& value) override {
-    key_ = key;
-    share(key + '\n' + value);
+int checked(const Roster& roster, int rank) {
+  if (rank < 0 || rank >= roster.size()) {
+    fail(ErrorKind::invalid_argument, "there is no rank {} in a group of {}", rank, roster.size());
   }
-
-  std::optional<std::string> find(const std::string& key) override {
-    share("");
-    if (key != key_) return std::nullopt;
-    return value_;
-  }
-
-  // Every rank of the parent must get here, whether it joins a group or not.
-  void share(const std::string& mine) {
-    if (std::exchange(shared_, true)) return;
-    std::vector<char> own(width);
-    mine.copy(own.data(), width - 1);
-    std::vector<char> all(width * parent_.size());
-    parent_.all_gather(own, all);
-    const std::string entry = &all[width * host_];
-    key_ = entry.substr(0, entry.find('\n'));
-    value_ = entry.substr(entry.find('\n') + 1);
-  }
-
- private:
-  static constexpr std::size_t width = 512;
-
-  Communicator& parent_;
-  int host_;
-  bool shared_ = false;
-  std::string key_;
-  std::string value_;
-};
+  return rank;
+}
 
 Output unwritten(Input data) {
   return {const_cast<std::byte*>(data.data), data.count, data.type};
@@ -80,11 +49,30 @@ Communicator::~Communicator() {
 }
 
 int Communicator::rank() const {
-  return group_->node.rank();
+  return group_->roster.rank();
 }
 
 int Communicator::size() const {
-  return group_->node.size();
+  return group_->roster.size();
+}
+
+int Communicator::nodes() const {
+  return group_->roster.nodes();
+}
+
+int Communicator::node_of(int rank) const {
+  return group_->roster.node_of(checked(group_->roster, rank));
+}
+
+std::string Communicator::transport_to(int rank) const {
+  if (group_->is_inherited()) fail_in_forked_child();
+  if (group_->roster.is_local(checked(group_->roster, rank))) return "shm";
+  return group_->network->transport_to(rank);
+}
+
+Traffic Communicator::traffic() const {
+  if (group_->is_inherited()) fail_in_forked_child();
+  return group_->network != nullptr ? group_->network->traffic() : Traffic();
 }
 
 void Communicator::send(Input data, int destination, int tag) {
@@ -129,12 +117,13 @@ std::optional<Communicator> Communicator::split(int color, int key, const std::s
     }
     std::ranges::stable_sort(members, {}, [&](int rank) { return choice(rank)[1]; });
 
-    SplitStore store(*this, members.front());
+    if (color < 0) members.clear();
+    SplitForum forum(*this, members);
     if (color >= 0) {
       const auto new_rank = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
-      child.emplace(store, new_rank, static_cast<int>(members.size()), options);
+      child = Communicator(Group::derive(forum, new_rank, options), true);
     }
-    store.share("");
+    forum.finish();
   });
   return child;
 }

@@ -17,7 +17,7 @@ class Collective {
   Collective(Group& group, CallKind kind, Input named_by)
       : group_(group), call_{kind, named_by.type, named_by.count} {}
 
-  [[nodiscard]] int rank() const { return group_.node.rank(); }
+  [[nodiscard]] int rank() const { return group_.roster.rank(); }
   [[nodiscard]] std::size_t size() const { return group_.sends.size(); }
   [[nodiscard]] bool is_root() const { return call_.root == rank(); }
 
@@ -26,7 +26,7 @@ class Collective {
   [[noreturn]] void reject(const std::string& reason) {
     Call rejected{CallKind::rejected};
     rejected.rejection = reason;
-    group_.rounds.agree(rejected, Supply::nothing, 0);
+    group_.collectives->agree(rejected);
     throw Rejection(ErrorKind::invalid_argument, reason);
   }
 
@@ -61,10 +61,10 @@ class Collective {
   void receive_each(Output whole) { cut(whole, group_.receives); }
   void receive_each(std::span<const Output> list) { take(list, group_.receives); }
 
-  void move() { group_.collectives.move(with_pieces()); }
-  void reduce_scatter() { group_.collectives.reduce_scatter(with_pieces()); }
-  void reduce(Input input, Output output) { group_.collectives.reduce(call_, input, output); }
-  void agree() { group_.rounds.agree(call_, Supply::nothing, 0); }
+  void move() { group_.collectives->move(with_pieces()); }
+  void reduce_scatter() { group_.collectives->reduce_scatter(with_pieces()); }
+  void reduce(Input input, Output output) { group_.collectives->reduce(call_, input, output); }
+  void agree() { group_.collectives->agree(call_); }
 
  private:
   template <class... Args>
@@ -237,6 +237,14 @@ void Communicator::all_gather(Input input, Output output) {
 
 void Communicator::all_gather(Input input, std::span<const Output> outputs) {
   all_gather_any(*group_, input, outputs);
+}
+
+void Communicator::all_gather_shared(Output parts) {
+  make_call(*group_, CallKind::all_gather_shared, parts, [&](Collective& call) {
+    call.receive_each(parts);
+    call.send_to_all(group_->receives[rank()]);
+    call.move();
+  });
 }
 
 void Communicator::gather(Input input, Output output, int root) {

@@ -19,9 +19,9 @@ struct Courier::Message final : Transfer {
   std::shared_ptr<void> owner;
 };
 
-Courier::Courier(shm::Node& node, ThreadPool& pool, const Waiter& waiter,
+Courier::Courier(shm::Node& node, Network* network, ThreadPool& pool, const Waiter& waiter,
                  const std::atomic<Milliseconds>& timeout)
-    : node_(node), pool_(pool), waiter_(waiter), timeout_(timeout) {}
+    : node_(node), roster_(node.roster()), network_(network), pool_(pool), waiter_(waiter), timeout_(timeout) {}
 
 std::shared_ptr<Operation> Courier::start(bool is_send, Output data, int peer, int tag,
                                           std::shared_ptr<void> owner, bool in_background) {
@@ -33,7 +33,7 @@ std::shared_ptr<Operation> Courier::start(bool is_send, Output data, int peer, i
   {
     const std::lock_guard lock(mutex_);
     if (closed_) throw Error(*closed_);
-    if (!mailbox_) mailbox_.emplace(node_, pool_);
+    if (!mailbox_) mailbox_.emplace(node_, network_, pool_);
     mailbox_->post(message);
   }
   step();
@@ -55,35 +55,49 @@ void Courier::cancel_all(const Error& reason) {
 
 template <class Finished, class Patrol>
 void Courier::drive(const Finished& finished, const Patrol& patrol) {
-  shm::Bell& bell = node_.segment().member(node_.rank()).mail_bell;
+  const bool has_network = network_ != nullptr;
   const auto ready = [&] { return step() || finished(); };
   for (PatrolClock clock; !finished();) {
-    if (!waiter_.spin(ready)) bell.sleep_unless(ready, patrol_interval);
+    if (!waiter_.spin(ready, has_network)) waiter_.sleep_unless(node_.mail_bell(), ready, has_network);
     if (!clock.is_due()) continue;
     cancel_for_lost_peers();
     patrol();
   }
 }
 
+// Asking about a rank on another node connects to it, so for any_source we stop at the first that is
+// still there.
+bool Courier::is_gone(int peer) const {
+  if (peer != any_source) {
+    return roster_.is_local(peer) ? node_.has_left(roster_.local_rank(peer)) : network_->is_gone(peer);
+  }
+  for (int position = 0; position < roster_.size(); ++position) {
+    const int other = roster_.in_queue(roster_.node(), position);
+    if (other != roster_.rank() && !is_gone(other)) return false;
+  }
+  return roster_.size() > 1;
+}
+
 // What a peer wrote before it went still counts, so we note who is gone, then read, then cancel.
 void Courier::cancel_for_lost_peers() {
+  std::unique_lock lock(mutex_);
+  std::set<int> gone = mailbox_ ? mailbox_->awaited() : std::set<int>();
+  lock.unlock();
+  if (gone.empty()) return;
   const auto death = node_.find_death();
-  std::vector<bool> has_left(node_.size());
-  for (int rank = 0; rank < node_.size(); ++rank) has_left[rank] = node_.has_left(rank);
-  const auto left = std::count(has_left.begin(), has_left.end(), true);
-  if (!death && left == 0) return;
+  std::erase_if(gone, [&](int peer) { return !is_gone(peer); });
+  if (!death && gone.empty()) return;
   while (step()) {
   }
 
-  const std::lock_guard lock(mutex_);
+  lock.lock();
   if (death && mailbox_->unfinished() != 0) {
     node_.report(*death);
     return cancel_all(node_.failure());
   }
   mailbox_->cancel([&](const Transfer& transfer) -> std::optional<Error> {
-    const bool any = transfer.peer == any_source;
-    if (any ? left < node_.size() - 1 : !has_left[transfer.peer]) return std::nullopt;
-    return transfer.abandoned(node_);
+    if (!gone.contains(transfer.peer)) return std::nullopt;
+    return transfer.abandoned(roster_);
   });
 }
 
@@ -99,8 +113,8 @@ bool Courier::wait_for(Message& message, std::optional<Clock::time_point> deadli
         fmt::format("timed out after {:g} s in group \"{}\", on {}, in {}", seconds_in(timeout),
                     node_.group_name(), node_.name_of(node_.rank()), message.describe());
     if (message.peer != any_source) {
-      text += fmt::format(", waiting for\n  {}: {}", node_.name_of(message.peer),
-                          describe_last_call(node_, message.peer));
+      text += fmt::format(", waiting for\n  {}: {}", roster_.name_of(message.peer),
+                          roster_.is_local(message.peer) ? last_call_of(node_, roster_.local_rank(message.peer)).text : network_->describe_last_call(message.peer));
     }
     node_.report({ErrorKind::timeout, text});
   };

@@ -9,7 +9,7 @@ namespace shoal {
 // while nobody waits. Any thread may use this class.
 class Courier {
  public:
-  Courier(shm::Node& node, ThreadPool& pool, const Waiter& waiter,
+  Courier(shm::Node& node, Network* network, ThreadPool& pool, const Waiter& waiter,
           const std::atomic<Milliseconds>& timeout);
 
   // `owner` is what keeps this object alive. Unless `in_background`, the caller must wait.
@@ -30,11 +30,14 @@ class Courier {
   template <class Finished, class Patrol>
   void drive(const Finished& finished, const Patrol& patrol);
   bool step();
+  [[nodiscard]] bool is_gone(int peer) const;
   void cancel_for_lost_peers();
   void cancel_all(const Error& reason);
   void keep_moving(std::shared_ptr<void> owner);
 
   shm::Node& node_;
+  const Roster& roster_;
+  Network* network_;
   ThreadPool& pool_;
   const Waiter& waiter_;
   const std::atomic<Milliseconds>& timeout_;

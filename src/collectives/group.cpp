@@ -3,11 +3,22 @@
 #include <cstdlib>
 
 #include "base/fail.h"
+#include "collectives/cluster_collectives.h"
+#include "transport/census.h"
 
 namespace shoal {
 namespace {
 
-constexpr int most_ranks = 1024;
+constexpr int most_ranks = 65536;
+
+std::unique_ptr<Collectives> make_collectives(shm::Node& node, Network* network, Rounds& rounds) {
+  if (network == nullptr) return std::make_unique<NodeCollectives>(node, rounds);
+  if (node.roster().nodes() > RollCall::most_nodes) {
+    fail(ErrorKind::invalid_argument, "a group spans at most {} nodes, not {}", RollCall::most_nodes,
+         node.roster().nodes());
+  }
+  return std::make_unique<ClusterCollectives>(node, *network, rounds);
+}
 
 WeakTable<Group>& live_groups() {
   return per_process<WeakTable<Group>>();
@@ -15,47 +26,79 @@ WeakTable<Group>& live_groups() {
 
 }  // namespace
 
-std::shared_ptr<Group> Group::form(Store& store, int rank, int size, GroupOptions options) {
+template <class Form>
+std::shared_ptr<Group> Group::form_with(int rank, int size, GroupOptions options, const Form& form) {
   if (size < 1 || size > most_ranks) {
     fail(ErrorKind::invalid_argument, "a group has 1 to {} ranks, not {}", most_ranks, size);
   }
   if (rank < 0 || rank >= size) {
     fail(ErrorKind::invalid_argument, "there is no rank {} in a group of {}", rank, size);
   }
-  const shm::Node* parent = options.parent != nullptr ? &options.parent->group_->node : nullptr;
+  const Group* parent = options.parent != nullptr ? options.parent->group_.get() : nullptr;
   std::vector<int> outer_ranks;
   if (parent != nullptr) {
-    const auto is_member = [&](int member) { return member >= 0 && member < parent->size(); };
+    const auto is_member = [&](int member) { return member >= 0 && member < parent->roster.size(); };
     if (std::ssize(options.ranks_in_parent) != size ||
         !std::ranges::all_of(options.ranks_in_parent, is_member)) {
       fail(ErrorKind::invalid_argument, "ranks_in_parent must give each rank's rank in the parent");
     }
     for (const int member : options.ranks_in_parent) {
-      outer_ranks.push_back(parent->outer_rank(member));
+      outer_ranks.push_back(parent->roster.outer_rank(member));
     }
   }
 
+  const auto slow_after = deadline_after(std::chrono::seconds(1));
   const auto patrol = [&](bool is_ready) {
     if (options.check_interrupt) options.check_interrupt();
     if (parent == nullptr || is_ready) return;
-    // Members that exited in good order may have done so because another died.
-    const auto& members = options.ranks_in_parent;
-    auto gone = std::ranges::find_if(members, [&](int member) { return parent->has_died(member); });
-    const bool died = gone != members.end();
-    if (!died)
-      gone = std::ranges::find_if(members, [&](int m) { return !parent->peer(m)->is_alive(); });
-    if (gone == members.end()) return;
-    fail(ErrorKind::peer_lost, "{} of group \"{}\" {} before joining group \"{}\"",
-         parent->name_of(*gone), parent->group_name(), died ? "died" : "exited", options.name);
+    parent->check_members(options.ranks_in_parent, options.name, Clock::now() > slow_after);
   };
-  shm::Membership membership = shm::meet({store, rank, size, options.name, options.timeout,
-                                          parent != nullptr && parent->is_crowded(), patrol});
+  const Formation formation{{rank, size, options.name, options.timeout,
+                             parent != nullptr && parent->node.is_crowded(),
+                             parent != nullptr ? parent->roster.node() : split_label(rank, size), {},
+                             patrol},
+                            std::move(outer_ranks), last_call_of};
+  Transports transports = form(formation, options);
 
   // Peers take a process that ends without leaving its groups for one that was killed.
   [[maybe_unused]] static const int at_exit = std::atexit([] { Communicator::close_all(); });
-  return live_groups().find_or(random_id(), [&] {
-    return std::make_shared<Group>(std::move(membership), rank, std::move(outer_ranks),
-                                   std::move(options));
+  return live_groups().find_or(
+      random_id(), [&] { return std::make_shared<Group>(std::move(transports), std::move(options)); });
+}
+
+std::shared_ptr<Group> Group::form(Store& store, int rank, int size, GroupOptions options) {
+  return form_with(rank, size, std::move(options), [&](const Formation& formation, auto&) {
+    return form_transports(formation, store);
+  });
+}
+
+std::shared_ptr<Group> Group::derive(Forum& forum, int rank, GroupOptions options) {
+  const auto size = static_cast<int>(options.ranks_in_parent.size());
+  return form_with(rank, size, std::move(options), [&](const Formation& formation, auto& given) {
+    return derive_transports(formation, forum, given.parent->group_->transports,
+                             given.ranks_in_parent);
+  });
+}
+
+// Members that exited in good order may have done so because another died, so deaths come first.
+void Group::check_members(std::span<const int> members, const std::string& new_name,
+                          bool is_slow) const {
+  const auto check = [&](const char* fate, const auto& has_met_it) {
+    const auto gone = std::ranges::find_if(members, has_met_it);
+    if (gone == members.end()) return;
+    fail(ErrorKind::peer_lost, "{} of group \"{}\" {} before joining group \"{}\"",
+         roster.name_of(*gone), roster.group_name(), fate, new_name);
+  };
+  const int dead_rank = node.has_failed() ? node.failure().dead_rank() : -1;
+  check("died", [&](int member) {
+    return member == dead_rank || (roster.is_local(member) && node.has_died(roster.local_rank(member)));
+  });
+  // Asking about a rank on another node costs a connection, so each asks only about the next.
+  const auto place = std::ranges::find(members, roster.rank()) - members.begin();
+  const int next = members[(place + 1) % members.size()];
+  check("exited", [&](int member) {
+    if (roster.is_local(member)) return !node.peer(roster.local_rank(member))->is_alive();
+    return is_slow && member == next && network->is_gone(member);
   });
 }
 
@@ -66,13 +109,13 @@ void Group::close_all(Milliseconds grace) {
   });
 }
 
-Group::Group(shm::Membership membership, int rank, std::vector<int> outer_ranks,
-             GroupOptions options)
-    : node(std::move(membership), rank, std::move(options.name), std::move(outer_ranks)),
+Group::Group(Transports formed, GroupOptions options)
+    : transports(std::move(formed)),
       timeout(options.timeout),
       check_interrupt_(std::move(options.check_interrupt)),
-      sends(node.size()),
-      receives(node.size()) {}
+      collectives(make_collectives(node, network, rounds)),
+      sends(roster.size()),
+      receives(roster.size()) {}
 
 GroupOptions Group::options() const {
   GroupOptions options;
@@ -95,9 +138,9 @@ std::shared_ptr<Operation> Group::start_message(bool is_send, Output data, int p
                                                 bool in_background) {
   check_caller();
   check_usable();
-  if ((peer < 0 || peer >= node.size()) && (is_send || peer != any_source)) {
+  if ((peer < 0 || peer >= roster.size()) && (is_send || peer != any_source)) {
     fail(ErrorKind::invalid_argument, "{}: there is no rank {} in a group of {}",
-         is_send ? "send" : "recv", peer, node.size());
+         is_send ? "send" : "recv", peer, roster.size());
   }
   return courier_.start(is_send, data, peer, tag, shared_from_this(), in_background);
 }
@@ -114,8 +157,8 @@ void Group::check_caller() const {
 void Group::check_usable() const {
   if (node.has_failed()) {
     const Error cause = node.failure();
-    fail(cause.kind(), "group \"{}\" has failed and takes no more calls: {}", node.group_name(),
-         cause.message());
+    throw Error(cause.kind(), fmt::format("group \"{}\" has failed and takes no more calls: {}", node.group_name(),
+         cause.message()), cause.dead_rank());
   }
   if (node.has_left(node.rank())) throw closed_error();
 }
@@ -147,6 +190,7 @@ std::exception_ptr Group::close(Milliseconds grace) {
   }
   courier_.close(closed_error());
   node.leave();
+  if (network != nullptr) network->shut_down();
   if (!inside_job) pool_.stop();
   return interrupt;
 }

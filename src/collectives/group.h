@@ -2,10 +2,12 @@
 
 #include <memory>
 
+#include "collectives/collectives.h"
 #include "collectives/courier.h"
 #include "collectives/job_queue.h"
-#include "collectives/node_collectives.h"
+#include "collectives/rounds.h"
 #include "shoal/communicator.h"
+#include "transport/formation.h"
 
 namespace shoal {
 
@@ -19,10 +21,13 @@ class Group : public std::enable_shared_from_this<Group> {
  public:
   static std::shared_ptr<Group> form(Store& store, int rank, int size, GroupOptions options);
 
+  // For a group whose `options` have a parent, over which `forum` runs.
+  static std::shared_ptr<Group> derive(Forum& forum, int rank, GroupOptions options);
+
   // Closes every group of the process.
   static void close_all(Milliseconds grace);
 
-  Group(shm::Membership membership, int rank, std::vector<int> outer_ranks, GroupOptions options);
+  Group(Transports formed, GroupOptions options);
 
   // Runs `body`, which makes collective calls, in this rank's order of calls.
   template <class Body>
@@ -47,21 +52,30 @@ class Group : public std::enable_shared_from_this<Group> {
   // What a group made from this one starts with.
   [[nodiscard]] GroupOptions options() const;
 
-  shm::Node node;
+  const Transports transports;
+  shm::Node& node = *transports.node;
+  Network* const network = transports.network.get();
+  const Roster& roster = node.roster();
   std::atomic<Milliseconds> timeout;
 
  private:
   std::function<void()> check_interrupt_;
-  Waiter waiter_{node, check_interrupt_};
+  Waiter waiter_{node, network, check_interrupt_};
 
  public:
   // For the holder of the turn.
-  Rounds rounds{node, waiter_};
-  NodeCollectives collectives{node, rounds};
+  Rounds rounds{node, network, waiter_};
+  const std::unique_ptr<Collectives> collectives;
   std::vector<Input> sends;
   std::vector<Output> receives;
 
  private:
+  template <class Form>
+  static std::shared_ptr<Group> form_with(int rank, int size, GroupOptions options, const Form& form);
+
+  // Throws if one of `members` cannot come to a new group.
+  void check_members(std::span<const int> members, const std::string& new_name, bool is_slow) const;
+
   template <class Body>
   void perform(const JobOptions& options, const Body& body) {
     check_usable();
@@ -88,7 +102,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::atomic<bool> closing_ = false;
   ThreadPool pool_;
   JobQueue jobs_{pool_, waiter_};
-  Courier courier_{node, pool_, waiter_, timeout};
+  Courier courier_{node, network, pool_, waiter_, timeout};
 };
 
 }  // namespace shoal

@@ -8,6 +8,7 @@ namespace shoal {
 namespace {
 
 constexpr std::size_t longest_short_message = 8 * kib;
+constexpr int parts_at_once = 4;
 
 std::string describe_transfer(std::string_view verb, Input data, int peer, int tag) {
   return fmt::format("{}({}[{}], {} {}, tag {})", verb, name_of(data.type), data.count,
@@ -32,17 +33,25 @@ std::string Transfer::describe() const {
   return describe_transfer(is_send ? "send" : "recv", data, peer, tag);
 }
 
-Error Transfer::abandoned(const shm::Node& node) const {
+Error Transfer::abandoned(const Roster& roster) const {
   return {ErrorKind::peer_lost,
           fmt::format("{} exited or left group \"{}\" before {} could finish",
-                      peer == any_source ? "every other rank" : node.name_of(peer),
-                      node.group_name(), describe())};
+                      peer == any_source ? "every other rank" : roster.name_of(peer),
+                      roster.group_name(), describe())};
 }
 
-Mailbox::Mailbox(shm::Node& node, ThreadPool& pool) : node_(node), pool_(pool) {
-  for (int peer = 0; peer < node.size(); ++peer) {
-    links_.push_back({{node.segment(), node.rank(), peer}, {node.segment(), peer, node.rank()}});
+Mailbox::Mailbox(shm::Node& node, Network* network, ThreadPool& pool)
+    : node_(node), roster_(node.roster()), network_(network), pool_(pool) {
+  for (const int peer : roster_.members(roster_.node())) {
+    links_[peer].pipe =
+        std::make_unique<RingPipe>(node.segment(), node.rank(), roster_.local_rank(peer));
   }
+}
+
+Mailbox::Link& Mailbox::link_to(int peer) {
+  Link& link = links_[peer];
+  if (!link.pipe) link.pipe = network_->pipe_to(peer);
+  return link;
 }
 
 void Mailbox::post(const std::shared_ptr<Transfer>& transfer) {
@@ -50,7 +59,7 @@ void Mailbox::post(const std::shared_ptr<Transfer>& transfer) {
   if (transfer->is_send) {
     ++unfinished_sends_;
     transfer->id = next_id_++;
-    return links_[transfer->peer].to_offer.push_back(transfer);
+    return link_to(transfer->peer).to_offer.push_back(transfer);
   }
   const auto early = std::find_if(early_offers_.begin(), early_offers_.end(), [&](auto& offer) {
     return wants(*transfer, offer.source, offer.header.tag);
@@ -64,55 +73,59 @@ void Mailbox::post(const std::shared_ptr<Transfer>& transfer) {
 
 bool Mailbox::progress() {
   bool any = false;
-  for (int peer = 0; peer < node_.size() && !node_.has_failed(); ++peer) {
-    const bool has_read = read_from(peer);
-    if (write_to(peer) || has_read) {
-      node_.segment().member(peer).mail_bell.ring();
+  if (network_ != nullptr) {
+    any = network_->progress();
+    for (const int peer : network_->writers()) link_to(peer);
+  }
+  for (auto& [peer, link] : links_) {
+    if (node_.has_failed()) break;
+    const bool has_read = read_from(peer, link);
+    if (write_to(peer, link) || has_read) {
+      link.pipe->alert_peer();
       any = true;
     }
   }
   return any;
 }
 
-// A ring's worth at most, so that one eager peer does not starve the others.
-bool Mailbox::read_from(int peer) {
-  Link& link = links_[peer];
+// Only so much, so that one eager peer does not starve the others.
+bool Mailbox::read_from(int peer, Link& link) {
+  Pipe& pipe = *link.pipe;
   std::size_t taken = 0;
-  while (taken < link.in.capacity() && !link.in.is_empty()) {
+  while (taken < parts_at_once * pipe.longest_payload() && pipe.open_next()) {
     Header header{};
-    link.in.take(std::as_writable_bytes(std::span(&header, 1)));
+    pipe.read(std::as_writable_bytes(std::span(&header, 1)));
     if (header.kind == Header::Kind::offer) {
-      read_offer(peer, header);
+      read_offer(peer, pipe, header);
     } else if (header.kind == Header::Kind::acceptance) {
       // The send is missing if it was cancelled, which happens only once the peer has left.
       if (auto entry = link.offered.extract(header.id)) link.to_stream.push_back(entry.mapped());
     } else if (header.kind == Header::Kind::refusal) {
       if (auto entry = link.offered.extract(header.id)) {
-        finish(*entry.mapped(), std::make_exception_ptr(entry.mapped()->abandoned(node_)));
+        finish(*entry.mapped(), std::make_exception_ptr(entry.mapped()->abandoned(roster_)));
       }
     } else {
       Transfer& receive = *link.arriving.front();
-      link.in.take({receive.data.data + receive.moved, header.payload});
+      pipe.read({receive.data.data + receive.moved, header.payload});
       receive.moved += header.payload;
       if (receive.moved == receive.data.bytes()) finish(*pop(link.arriving));
     }
-    link.in.release();
+    pipe.release();
     taken += cache_line + header.payload;
   }
   return taken != 0;
 }
 
-void Mailbox::read_offer(int peer, const Header& header) {
-  shm::RingReader& in = links_[peer].in;
+void Mailbox::read_offer(int peer, Pipe& pipe, const Header& header) {
   const auto found = std::find_if(unmatched_.begin(), unmatched_.end(),
                                   [&](auto& receive) { return wants(*receive, peer, header.tag); });
   if (found != unmatched_.end()) {
     const std::shared_ptr<Transfer> receive = *found;
     unmatched_.erase(found);
-    if (match(receive, peer, header)) return in.take({receive->data.data, header.payload});
+    if (match(receive, peer, header)) return pipe.read({receive->data.data, header.payload});
   }
   early_offers_.push_back({peer, header, std::vector<std::byte>(header.payload)});
-  in.take(early_offers_.back().payload);
+  pipe.read(early_offers_.back().payload);
 }
 
 bool Mailbox::match(const std::shared_ptr<Transfer>& receive, int source, const Header& offer) {
@@ -121,8 +134,8 @@ bool Mailbox::match(const std::shared_ptr<Transfer>& receive, int source, const 
     node_.report({ErrorKind::mismatch,
                   fmt::format("ranks disagree on a message in group \"{}\"\n  {}: {}\n  {}: {}\n"
                               "A receive must have the type and count of its message.",
-                              node_.group_name(), node_.name_of(source),
-                              describe_transfer("send", sent, node_.rank(), offer.tag),
+                              node_.group_name(), roster_.name_of(source),
+                              describe_transfer("send", sent, roster_.rank(), offer.tag),
                               node_.name_of(node_.rank()), receive->describe())});
     finish(*receive, std::make_exception_ptr(node_.failure()));
     return false;
@@ -130,22 +143,20 @@ bool Mailbox::match(const std::shared_ptr<Transfer>& receive, int source, const 
   receive->peer = receive->source = source;
   receive->id = offer.id;
   receive->moved = offer.payload;
-  links_[source].to_accept.push_back(receive);
+  link_to(source).to_accept.push_back(receive);
   return true;
 }
 
-bool Mailbox::write_to(int peer) {
-  Link& link = links_[peer];
-  // Small enough that the reader can work on one part while the next is written.
-  const std::size_t longest_part = link.out.capacity() / 4 - cache_line;
-  bool any = refuses_ && refuse_offers(peer);
+bool Mailbox::write_to(int peer, Link& link) {
+  const std::size_t longest_part = link.pipe->longest_payload();
+  bool any = refuses_ && refuse_offers(peer, *link.pipe);
   const auto write = [&](Header::Kind kind, Transfer& transfer, std::size_t payload) {
-    if (!link.out.has_room(cache_line + shm::Ring::footprint(payload))) return false;
     const Header header{kind,        transfer.data.type,  transfer.tag,
                         transfer.id, transfer.data.count, payload};
-    link.out.put(std::as_bytes(std::span(&header, 1)));
-    link.out.put({transfer.data.data + transfer.moved, payload});
-    link.out.publish();
+    if (!link.pipe->write(std::as_bytes(std::span(&header, 1)),
+                          {transfer.data.data + transfer.moved, payload})) {
+      return false;
+    }
     transfer.moved += payload;
     return any = true;
   };
@@ -163,7 +174,7 @@ bool Mailbox::write_to(int peer) {
     if (!write(Header::Kind::offer, send, is_short ? remaining(send) : 0)) break;
     link.offered[send.id] = pop(link.to_offer);
   }
-  for (int parts = 0; !link.to_stream.empty() && parts < 4;) {
+  for (int parts = 0; !link.to_stream.empty() && parts < parts_at_once;) {
     Transfer& send = *link.to_stream.front();
     if (remaining(send) != 0) {
       if (!write(Header::Kind::data, send, std::min(remaining(send), longest_part))) break;
@@ -177,16 +188,12 @@ bool Mailbox::write_to(int peer) {
   return any;
 }
 
-bool Mailbox::refuse_offers(int peer) {
-  shm::RingWriter& out = links_[peer].out;
+bool Mailbox::refuse_offers(int peer, Pipe& pipe) {
   const auto refuse = [&](const EarlyOffer& offer) {
-    if (offer.source != peer || !out.has_room(cache_line)) return false;
     Header header = offer.header;
     header.kind = Header::Kind::refusal;
     header.payload = 0;
-    out.put(std::as_bytes(std::span(&header, 1)));
-    out.publish();
-    return true;
+    return offer.source == peer && pipe.write(std::as_bytes(std::span(&header, 1)), {});
   };
   return early_offers_.remove_if(refuse) != 0;
 }
@@ -198,7 +205,7 @@ void Mailbox::cancel(const std::function<std::optional<Error>(const Transfer&)>&
     return error.has_value();
   };
   std::erase_if(unmatched_, ends);
-  for (Link& link : links_) {
+  for (auto& [peer, link] : links_) {
     for (Queue* queue : {&link.to_offer, &link.to_stream, &link.to_accept, &link.arriving}) {
       std::erase_if(*queue, ends);
     }
@@ -206,12 +213,24 @@ void Mailbox::cancel(const std::function<std::optional<Error>(const Transfer&)>&
   }
 }
 
+std::set<int> Mailbox::awaited() const {
+  std::set<int> peers;
+  for (const auto& receive : unmatched_) peers.insert(receive->peer);
+  for (const auto& [peer, link] : links_) {
+    if (!link.to_offer.empty() || !link.offered.empty() || !link.to_stream.empty() ||
+        !link.to_accept.empty() || !link.arriving.empty()) {
+      peers.insert(peer);
+    }
+  }
+  return peers;
+}
+
 void Mailbox::finish(Transfer& transfer, std::exception_ptr error) {
   --unfinished_;
   if (transfer.is_send) --unfinished_sends_;
   transfer.finish(std::move(error), pool_);
   // Another thread of this rank may be asleep, waiting for this transfer.
-  node_.segment().member(node_.rank()).mail_bell.ring();
+  node_.mail_bell().ring();
 }
 
 }  // namespace shoal

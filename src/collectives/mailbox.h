@@ -4,12 +4,12 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "collectives/operation.h"
 #include "shoal/array.h"
-#include "transport/shm/node.h"
-#include "transport/shm/ring.h"
+#include "transport/network.h"
 
 namespace shoal {
 
@@ -17,7 +17,7 @@ namespace shoal {
 struct Transfer : Operation {
   [[nodiscard]] std::string describe() const;
   // The error for when its peer, or every rank that could be its peer, has left.
-  [[nodiscard]] Error abandoned(const shm::Node& node) const;
+  [[nodiscard]] Error abandoned(const Roster& roster) const;
 
   bool is_send = false;
   int peer = 0;  // For a receive, any_source until it is matched.
@@ -27,15 +27,15 @@ struct Transfer : Operation {
   std::size_t moved = 0;  // In bytes.
 };
 
-// The protocol for messages between ranks, over the rings. It never blocks, and it needs a lock
+// The protocol for messages between ranks, over pipes. It never blocks, and it needs a lock
 // around it.
 //
-// A sender puts an offer in the ring. The receiver answers with an acceptance once a receive
-// matches, and the sender then streams the data. Short messages travel with the offer. Rings are
+// A sender puts an offer in the pipe. The receiver answers with an acceptance once a receive
+// matches, and the sender then streams the data. Short messages travel with the offer. Pipes are
 // always emptied, so a message that nobody wants yet holds up no other.
 class Mailbox {
  public:
-  Mailbox(shm::Node& node, ThreadPool& pool);
+  Mailbox(shm::Node& node, Network* network, ThreadPool& pool);
 
   void post(const std::shared_ptr<Transfer>& transfer);
 
@@ -47,6 +47,9 @@ class Mailbox {
 
   // Ends the unfinished transfers for which `reason` gives an error.
   void cancel(const std::function<std::optional<Error>(const Transfer&)>& reason);
+
+  // The peers of the unfinished transfers, which may include any_source.
+  [[nodiscard]] std::set<int> awaited() const;
 
   [[nodiscard]] std::size_t unfinished() const { return unfinished_; }
   [[nodiscard]] std::size_t unfinished_sends() const { return unfinished_sends_; }
@@ -71,8 +74,7 @@ class Mailbox {
 
   // A transfer is in one of these queues, or in `unmatched_`, until it is done.
   struct Link {
-    shm::RingWriter out;
-    shm::RingReader in;
+    std::unique_ptr<Pipe> pipe;
     Queue to_offer{};
     std::map<std::uint64_t, std::shared_ptr<Transfer>> offered{};
     Queue to_stream{};
@@ -80,16 +82,19 @@ class Mailbox {
     Queue arriving{};
   };
 
-  bool read_from(int peer);
-  void read_offer(int peer, const Header& header);
-  bool write_to(int peer);
-  bool refuse_offers(int peer);
+  Link& link_to(int peer);
+  bool read_from(int peer, Link& link);
+  void read_offer(int peer, Pipe& pipe, const Header& header);
+  bool write_to(int peer, Link& link);
+  bool refuse_offers(int peer, Pipe& pipe);
   bool match(const std::shared_ptr<Transfer>& receive, int source, const Header& offer);
   void finish(Transfer& transfer, std::exception_ptr error = nullptr);
 
   shm::Node& node_;
+  const Roster& roster_;
+  Network* network_;
   ThreadPool& pool_;
-  std::vector<Link> links_;
+  std::map<int, Link> links_;  // To other nodes, from first use.
   std::list<std::shared_ptr<Transfer>> unmatched_;
   std::list<EarlyOffer> early_offers_;
   std::uint64_t next_id_ = 0;

@@ -29,12 +29,6 @@ std::span<const std::byte> bytes_of(Input array) {
   return {array.data, array.bytes()};
 }
 
-std::size_t longest_of(std::span<const Input> pieces) {
-  std::size_t longest = 0;
-  for (const Input& piece : pieces) longest = std::max(longest, piece.bytes());
-  return longest;
-}
-
 }  // namespace
 
 NodeCollectives::NodeCollectives(shm::Node& node, Rounds& rounds)
@@ -149,7 +143,12 @@ void NodeCollectives::combine_into(const Call& call, std::span<std::byte> to, bo
   }
 }
 
+void NodeCollectives::agree(const Call& call) {
+  rounds_.agree(call, Supply::nothing, 0);
+}
+
 void NodeCollectives::move(const Call& call) {
+  if (call.kind == CallKind::all_gather_shared) return agree(call);
   InputCopies copies;
   const Overlap overlap = overlap_of(call.sends, call.receives, me_);
   const auto sends = overlap == Overlap::shifted ? copies.make(call.sends) : call.sends;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "collectives/collectives.h"
 #include "collectives/rounds.h"
 #include "collectives/store_chooser.h"
 #include "kernels/copy.h"
@@ -9,24 +10,19 @@
 
 namespace shoal {
 
-// The algorithms for ranks that share memory. Arguments have been validated. One thread at a time
-// may use this class.
+// The algorithms for ranks that share memory. Ranks here are local ranks.
 //
 // A piece is what one rank has for one other. A staged call moves the pieces through the staging
 // area a chunk at a time, one round per chunk. A direct call, possible when every rank's pieces are
 // in its heap, reads them where they lie, between two rounds. Sums go in rank order either way.
-class NodeCollectives {
+class NodeCollectives final : public Collectives {
  public:
   NodeCollectives(shm::Node& node, Rounds& rounds);
 
-  // Copies each rank's sends to the receives that match them.
-  void move(const Call& call);
-
-  // Combines the pieces for this rank into its receives, which are all the same array.
-  void reduce_scatter(const Call& call);
-
-  // Gives the result to the call's root, or to all ranks if it has none.
-  void reduce(const Call& call, Input input, Output output);
+  void agree(const Call& call) override;
+  void move(const Call& call) override;
+  void reduce_scatter(const Call& call) override;
+  void reduce(const Call& call, Input input, Output output) override;
 
  private:
   using Via = shm::Staging::Via;

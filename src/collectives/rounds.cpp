@@ -28,33 +28,51 @@ Signature read(const shm::Post& post) {
 
 }  // namespace
 
-std::string describe_last_call(const shm::Node& node, int rank) {
+LastCall last_call_of(const shm::Node& node, int rank) {
   const auto& posts = node.segment().member(rank).posts;
   const Signature last = std::max(read(posts[0]), read(posts[1]),
                                   [](const auto& a, const auto& b) { return a.number < b.number; });
-  if (last.number == 0) return "it has made no collective call";
-  return fmt::format("the last call it reached is call {}, {}", last.number, describe(last));
+  if (last.number == 0) return {0, "it has made no collective call"};
+  return {last.number,
+          fmt::format("the last call it reached is call {}, {}", last.number, describe(last))};
 }
 
-Rounds::Rounds(shm::Node& node, const Waiter& waiter)
-    : node_(node), waiter_(waiter), signatures_(node.size()) {}
+Rounds::Rounds(shm::Node& node, Network* network, const Waiter& waiter)
+    : node_(node), network_(network), waiter_(waiter), signatures_(node.size()) {}
 
-std::span<const Signature> Rounds::agree(const Call& call, Supply supply, std::size_t longest,
-                                         const std::byte* expected) {
-  const int me = node_.rank();
-  Signature& mine = signatures_[me] = sign(call, me, label_);
+void Rounds::begin(const Call& call) {
+  Signature& mine = signatures_[node_.rank()] = sign(call, node_.roster().rank(), label_);
   mine.number = calls() + 1;
+  calls_.store(mine.number, std::memory_order_relaxed);
+}
+
+void Rounds::exchange_signatures(Supply supply, std::size_t longest, double factor,
+                                 const std::byte* expected) {
+  const int me = node_.rank();
+  Signature& mine = signatures_[me];
   mine.supply = supply;
   mine.longest = longest;
-  calls_.store(mine.number, std::memory_order_relaxed);
-
+  mine.factor = factor;
   ++round_;
   write(post_of(me), mine);
   post_and_wait(expected);
   for (int rank = 0; rank < node_.size(); ++rank) {
     if (rank != me) signatures_[rank] = read(post_of(rank));
   }
-  if (!all_agree(signatures_)) explain_mismatch(call);
+}
+
+std::span<const Signature> Rounds::agree(const Call& call, Supply supply, std::size_t longest,
+                                         const std::byte* expected) {
+  if (network_ == nullptr) begin(call);
+  exchange_signatures(supply, longest, call.reduction.factor, expected);
+  if (network_ == nullptr && !all_agree(signatures_)) explain_mismatch(call);
+  return signatures_;
+}
+
+std::span<const Signature> Rounds::open(const Call& call, Supply supply, std::size_t longest,
+                                        double factor) {
+  begin(call);
+  exchange_signatures(supply, longest, factor, nullptr);
   return signatures_;
 }
 
@@ -70,11 +88,14 @@ void Rounds::post_and_wait(const std::byte* expected) {
     // The line then crosses between the cores beside the post, instead of after it.
     if (expected != nullptr) __builtin_prefetch(expected);
     while (arrived < node_.size() && (arrived == node_.rank() || has_arrived(arrived))) ++arrived;
-    return arrived == node_.size();
+    if (arrived == node_.size()) return true;
+    // The ranks that we wait for may be waiting, through other nodes, for our transfers.
+    if (has_transfers()) network_->progress();
+    return false;
   };
   // Sleepers are woken by ranks that find the round complete without having slept. There is always
   // one: of the last ranks to post, at least one sees all posts, by the fence in sleep_unless().
-  if (waiter_.spin(ready) || !sleep_until(ready)) node_.segment().common().round_bell.ring();
+  if (waiter_.spin(ready, has_transfers()) || !sleep_until(ready)) node_.segment().common().round_bell.ring();
 }
 
 // Returns whether it slept.
@@ -85,7 +106,7 @@ bool Rounds::sleep_until(const Ready& ready) {
   const auto deadline = deadline_after(timeout_);
   PatrolClock clock;
   for (bool slept = false;;) {
-    slept |= !bell.sleep_unless(ready_or_failed, patrol_interval);
+    slept |= !waiter_.sleep_unless(bell, ready_or_failed, has_transfers());
     if (ready()) return slept;
     const bool patrol = clock.is_due();
     if (patrol) waiter_.check_interrupt();
@@ -96,15 +117,22 @@ bool Rounds::sleep_until(const Ready& ready) {
   }
 }
 
+std::string Rounds::describe_this_call() const {
+  return fmt::format("call {} of group \"{}\", {}", calls(), node_.group_name(),
+                     describe(signatures_[node_.rank()]));
+}
+
+std::string Rounds::describe_timeout() const {
+  return fmt::format("timed out in {}. The timeout is {:g} s. Missing:", describe_this_call(),
+                     seconds_in(timeout_));
+}
+
 std::optional<Error> Rounds::find_trouble(bool patrol, Clock::time_point deadline) const {
   if (node_.has_failed()) return node_.failure();
   if (auto death = patrol ? node_.find_death() : std::nullopt) return death;
 
-  const auto this_call = [&] {
-    return fmt::format("call {} of group \"{}\", {}", calls(), node_.group_name(),
-                       describe(signatures_[node_.rank()]));
-  };
   const bool late = Clock::now() > deadline;
+  std::vector<int> missing;
   std::string stalled;
   for (int rank = 0; rank < node_.size(); ++rank) {
     const bool left = node_.has_left(rank);
@@ -113,33 +141,63 @@ std::optional<Error> Rounds::find_trouble(bool patrol, Clock::time_point deadlin
       // It may have left because another died.
       if (auto death = node_.find_death()) return death;
       return Error(ErrorKind::peer_lost,
-                   fmt::format("{} exited or left before {}; {}", node_.name_of(rank), this_call(),
-                               describe_last_call(node_, rank)));
+                   fmt::format("{} exited or left before {}; {}", node_.name_of(rank),
+                               describe_this_call(), last_call_of(node_, rank).text));
     }
-    if (late) {
-      stalled += fmt::format("\n  {}: {}", node_.name_of(rank), describe_last_call(node_, rank));
+    if (!late) continue;
+    missing.push_back(node_.roster().members(node_.roster().node())[rank]);
+    stalled += fmt::format("\n  {}: {}", node_.name_of(rank), last_call_of(node_, rank).text);
+  }
+  if (missing.empty()) return std::nullopt;
+  // Those ranks may themselves be waiting for another node.
+  if (network_ != nullptr) network_->time_out(calls(), describe_timeout(), missing);
+  return Error(ErrorKind::timeout, describe_timeout() + stalled);
+}
+
+void Rounds::await(int batch) const {
+  auto status = network_->poll(batch);
+  if (status == Network::Status::done) return;
+  const auto stirs = [&] {
+    status = network_->poll(batch);
+    return status != Network::Status::waiting || node_.has_failed();
+  };
+  const auto deadline = deadline_after(timeout_);
+  for (PatrolClock clock;;) {
+    if (!waiter_.spin(stirs, true)) waiter_.sleep_unless(node_.mail_bell(), stirs, true);
+    if (status == Network::Status::done) return;
+    node_.throw_if_failed();
+    if (!clock.is_due()) continue;
+    waiter_.check_interrupt();
+    if (auto absence = network_->find_absence(batch, calls(), describe_this_call())) {
+      node_.raise(*absence);
+    }
+    if (Clock::now() > deadline && network_->poll(batch) != Network::Status::done) {
+      network_->time_out(calls(), describe_timeout(), network_->peers_in(batch));
     }
   }
-  if (stalled.empty()) return std::nullopt;
-  return Error(ErrorKind::timeout, fmt::format("timed out in {}. The timeout is {:g} s. Missing:{}",
-                                               this_call(), seconds_in(timeout_), stalled));
 }
 
 // Every rank has seen the same signatures, so all come here, and can spend a round on details.
 void Rounds::explain_mismatch(const Call& call) {
-  constexpr std::size_t most_lines = 4;
-  constexpr std::size_t longest_line = 200;
   node_.segment().member(node_.rank()).call.set(describe(call, label_));
   next();
+  std::vector<std::string> texts;
+  for (int rank = 0; rank < node_.size(); ++rank) {
+    texts.push_back(node_.segment().member(rank).call.get());
+  }
+  raise_mismatch(texts);
+}
 
+void Rounds::raise_mismatch(std::span<const std::string> texts) const {
+  constexpr std::size_t most_lines = 4;
+  constexpr std::size_t longest_line = 200;
   // Where the counts are at fault, ranks that look alike may be the ones that disagree.
-  const bool show_all = static_cast<std::size_t>(node_.size()) <= most_lines;
+  const bool show_all = texts.size() <= most_lines;
   std::string lines;
   std::set<std::string> shown;
-  for (int rank = 0; rank < node_.size() && shown.size() < most_lines; ++rank) {
-    const std::string text = node_.segment().member(rank).call.get();
-    if (shown.insert(text).second || show_all) {
-      lines += fmt::format("  {}: {:.{}}\n", node_.name_of(rank), text, longest_line);
+  for (int rank = 0; rank < std::ssize(texts) && shown.size() < most_lines; ++rank) {
+    if (shown.insert(texts[rank]).second || show_all) {
+      lines += fmt::format("  {}: {:.{}}\n", node_.roster().name_of(rank), texts[rank], longest_line);
     }
   }
   node_.raise({ErrorKind::mismatch,

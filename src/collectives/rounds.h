@@ -9,8 +9,8 @@
 
 namespace shoal {
 
-// "its last call was number 7, barrier()". Any thread may ask, about any rank.
-std::string describe_last_call(const shm::Node& node, int rank);
+// "the last call it reached is call 7, barrier()". Any thread may ask, about any local rank.
+LastCall last_call_of(const shm::Node& node, int rank);
 
 // Keeps a node's ranks in step. In a round each rank posts, then waits for the posts of all the
 // others. What a rank wrote to shared memory before posting is visible to all after the round.
@@ -19,7 +19,8 @@ std::string describe_last_call(const shm::Node& node, int rank);
 // call, so ranks that disagree still meet in it. One thread at a time may use this class.
 class Rounds {
  public:
-  Rounds(shm::Node& node, const Waiter& waiter);
+  // `network` is null if the group has one node.
+  Rounds(shm::Node& node, Network* network, const Waiter& waiter);
 
   // These apply to the calls that follow. `label` must outlive them.
   void set_terms(Milliseconds timeout, std::string_view label) {
@@ -29,11 +30,25 @@ class Rounds {
 
   // A call's first round. Returns every rank's signature, or throws if they disagree.
   // `expected` is a cache line that a peer is writing and that will be read next, or null.
+  //
+  // In a group that spans nodes, this starts the node's part of the call that open() has started.
   std::span<const Signature> agree(const Call& call, Supply supply, std::size_t longest,
                                    const std::byte* expected = nullptr);
 
+  // The first round of a call that spans nodes. Returns the node's signatures, unchecked.
+  std::span<const Signature> open(const Call& call, Supply supply, std::size_t longest,
+                                  double factor);
+
   // One more round of the same call.
   void next();
+
+  // Waits for a batch of the call's transfers, on the same terms as for a round.
+  void await(int batch) const;
+
+  // `texts` describes each rank's call.
+  [[noreturn]] void raise_mismatch(std::span<const std::string> texts) const;
+
+  [[nodiscard]] std::string_view label() const { return label_; }
 
   [[nodiscard]] std::uint64_t calls() const { return calls_.load(std::memory_order_relaxed); }
 
@@ -45,6 +60,14 @@ class Rounds {
     return post_of(rank).round.load(std::memory_order_acquire) >= round_;
   }
 
+  void begin(const Call& call);
+  void exchange_signatures(Supply supply, std::size_t longest, double factor,
+                           const std::byte* expected);
+  [[nodiscard]] bool has_transfers() const {
+    return network_ != nullptr && network_->has_transfers();
+  }
+  [[nodiscard]] std::string describe_this_call() const;
+  [[nodiscard]] std::string describe_timeout() const;
   void post_and_wait(const std::byte* expected);
   template <class Ready>
   bool sleep_until(const Ready& ready);
@@ -52,6 +75,7 @@ class Rounds {
   [[noreturn]] void explain_mismatch(const Call& call);
 
   shm::Node& node_;
+  Network* network_;
   const Waiter& waiter_;
   Milliseconds timeout_{};
   std::string_view label_;

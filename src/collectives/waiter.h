@@ -6,39 +6,26 @@
 
 #include "base/clock.h"
 #include "collectives/thread_pool.h"
-#include "transport/shm/node.h"
+#include "transport/network.h"
 
 namespace shoal {
-
-// Tells a wait when it is time for its costly checks.
-class PatrolClock {
- public:
-  bool is_due() {
-    const auto now = Clock::now();
-    if (now < next_) return false;
-    next_ = now + patrol_interval;
-    return true;
-  }
-
- private:
-  Clock::time_point next_ = Clock::now() + patrol_interval;
-};
 
 // How a group's threads wait for other ranks: spin, then yield, then sleep.
 class Waiter {
  public:
-  Waiter(shm::Node& node, std::function<void()> check_interrupt)
-      : node_(node), check_interrupt_(std::move(check_interrupt)) {}
+  Waiter(shm::Node& node, Network* network, std::function<void()> check_interrupt)
+      : node_(node), network_(network), check_interrupt_(std::move(check_interrupt)) {}
 
   // Polls for a short while, which is cheaper than a sleep and a wake-up if the peer is near.
   template <class Ready>
-  [[nodiscard]] bool spin(const Ready& ready) const {
+  [[nodiscard]] bool spin(const Ready& ready, bool polls_network) const {
     if (ready()) return true;
     if (node_.is_crowded()) return false;
     // A thread of ours shares its CPU with the user's computation, and would get it back late if it
     // yielded. A user's thread yields soon, in case the peer is waiting for this very CPU.
     const bool may_yield = !ThreadPool::owns_this_thread();
-    for (int spins = may_yield ? 100 : 1000; spins > 0; --spins) {
+    // A look at the network is a system call, and takes as long as some thirty spins.
+    for (int spins = (may_yield ? 100 : 1000) / (polls_network ? 30 : 1); spins > 0; --spins) {
       relax();
       if (ready()) return true;
     }
@@ -48,6 +35,13 @@ class Waiter {
       if (ready()) return true;
     }
     return false;
+  }
+
+  // Sleeps until `bell` rings or it is time for a patrol, unless `ready()`, whose answer it returns.
+  template <class Ready>
+  bool sleep_unless(shm::Bell& bell, const Ready& ready, bool needs_network) const {
+    const Network::Relief relief(needs_network ? network_ : nullptr);
+    return bell.sleep_unless(ready, patrol_interval);
   }
 
   // Lets the user end a wait. If they do, the group fails and their exception passes through.
@@ -68,6 +62,7 @@ class Waiter {
   }
 
   shm::Node& node_;
+  Network* network_;
   std::function<void()> check_interrupt_;
 };
 

@@ -49,10 +49,14 @@ struct PremultipliedSum : Sum {
 
 template <class Lane>
 struct Mean : Sum {
-  explicit Mean(std::size_t sources)
-      : divisor(static_cast<Lane>(sources)),
+  explicit Mean(const ReduceArgs& args)
+      : divisor(args.divisor != 0 ? static_cast<Lane>(args.divisor)
+                                  : static_cast<Lane>(args.sources.size())),
         reciprocal(1 / divisor),
-        reciprocal_is_exact(std::has_single_bit(sources)) {}
+        reciprocal_is_exact(is_power_of_two(divisor)) {}
+
+  // Its mantissa is empty.
+  static bool is_power_of_two(double value) { return std::bit_cast<std::uint64_t>(value) << 12 == 0; }
 
   template <class D>
   HWY_INLINE hn::Vec<D> finish(D d, hn::Vec<D> v) const {
@@ -259,7 +263,7 @@ template <class Format>
 void reduce_reals(const ReduceArgs& args) {
   switch (args.op) {
     case ReduceOp::avg:
-      return fold<Format>(Mean<typename Format::Lane>(args.sources.size()), args);
+      return fold<Format>(Mean<typename Format::Lane>(args), args);
     case ReduceOp::premul_sum:
       return fold<Format>(PremultipliedSum{{}, args.factors}, args);
     case ReduceOp::product:

@@ -15,8 +15,10 @@ class Exchange {
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
 
-  // The ranks as a group that shares memory, or null if they do not.
+  // The ranks that this one shares memory with, or null if the group cannot tell.
   virtual Communicator* node() = 0;
+
+  [[nodiscard]] bool uses_network() { return size() > (node() != nullptr ? node()->size() : 1); }
 
   // How many bytes for each rank make a reduce_scatter efficient.
   [[nodiscard]] virtual std::size_t chunk_bytes() const = 0;
@@ -25,6 +27,8 @@ class Exchange {
   virtual void reduce_scatter(std::span<const Input> inputs, Output output, double factor) = 0;
   // `parts` has this rank's part in its place.
   virtual void all_gather(Output parts) = 0;
+  // The same, for `parts` that the ranks of each node() share.
+  virtual void all_gather_shared(Output parts) { all_gather(parts); }
   virtual void all_reduce(Output data, ReduceOp op) = 0;
   // From rank 0.
   virtual void broadcast(Output data) = 0;

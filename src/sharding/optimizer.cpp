@@ -126,8 +126,11 @@ void Optimizer::add(std::span<const ParameterShape> shapes, std::span<const Inpu
     const Range place = bytes_of(first + static_cast<int>(i), {0, shapes[i].count});
     std::copy_n(values[i].data, place.count(), block.settled() + place.first);
   }
-  if (block.is_shared()) return exchange_->node()->barrier();
-  exchange_->broadcast({block.settled(), bytes, DataType::uint8});
+  // The ranks of a node that share the block all write the same bytes to it.
+  if (!block.is_shared() || exchange_->uses_network()) {
+    exchange_->broadcast({block.settled(), bytes, DataType::uint8});
+  }
+  if (block.is_shared()) exchange_->node()->barrier();
 }
 
 WeightBlock& Optimizer::block_of(int parameter) const {
@@ -198,11 +201,16 @@ void Optimizer::adopt_edits() {
                     "parameter after such an edit.",
                     difference->second));
   }
+  Communicator* node = exchange_->node();
   for (int i = 0; i < std::ssize(parameters); ++i) {
     if (parameters[i].shape.is_local) continue;
-    const Range all{0, parameters[i].shape.count};
-    block_of(i).settle_edits(bytes_of(i, block_of(i).is_shared() ? parameters[i].piece : all));
+    // The ranks that share a block share the work.
+    const std::size_t count = parameters[i].shape.count;
+    const std::size_t sharers = block_of(i).is_shared() ? node->size() : 1;
+    const std::size_t turn = block_of(i).is_shared() ? node->rank() : 0;
+    block_of(i).settle_edits(bytes_of(i, {count * turn / sharers, count * (turn + 1) / sharers}));
   }
+  if (node != nullptr) node->barrier();
 }
 
 double Optimizer::local_squares(std::span<const LocalParameter> locals) const {
@@ -291,8 +299,9 @@ void Optimizer::publish(const std::function<bool(int)>& has_changed) {
   for (std::size_t i = 0; i < plan_.buckets().size(); ++i) {
     const Bucket& bucket = plan_.buckets()[i];
     const WeightBlock& block = *blocks_[block_index_[i]];
-    if (block.is_shared() || std::ranges::none_of(bucket.members, has_changed)) continue;
-    exchange_->all_gather({block.settled() + bucket.byte_offset, bucket.bytes(), DataType::uint8});
+    if (std::ranges::none_of(bucket.members, has_changed)) continue;
+    const Output parts(block.settled() + bucket.byte_offset, bucket.bytes(), DataType::uint8);
+    block.is_shared() ? exchange_->all_gather_shared(parts) : exchange_->all_gather(parts);
   }
   if (Communicator* node = exchange_->node()) node->barrier();
 }

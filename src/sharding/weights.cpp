@@ -79,7 +79,7 @@ WeightBlock::WeightBlock(Exchange& exchange, std::size_t bytes, bool allow_shari
   }
   is_shared_ = exchange.node() != nullptr;
   Descriptor file;
-  if (!is_shared_ || exchange.rank() == 0) {
+  if (!is_shared_ || exchange.node()->rank() == 0) {
     file = shm::make_memory_file("shoal-weights");
     shm::resize(file, bytes);
   }

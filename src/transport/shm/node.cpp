@@ -4,22 +4,12 @@
 
 namespace shoal::shm {
 
-Node::Node(Membership membership, int rank, std::string group_name, std::vector<int> outer_ranks)
+Node::Node(Membership membership, Roster roster)
     : segment_(std::move(membership.segment)),
       peers_(std::move(membership.peers)),
-      rank_(rank),
-      crowded_(segment_.common().crowded),
-      group_name_(std::move(group_name)),
-      outer_ranks_(std::move(outer_ranks)) {}
-
-int Node::outer_rank(int rank) const {
-  return outer_ranks_.empty() ? rank : outer_ranks_[rank];
-}
-
-std::string Node::name_of(int rank) const {
-  if (outer_rank(rank) == rank) return fmt::format("rank {}", rank);
-  return fmt::format("rank {} (global rank {})", rank, outer_rank(rank));
-}
+      roster_(std::move(roster)),
+      rank_(roster_.local_rank(roster_.rank())),
+      crowded_(segment_.common().crowded) {}
 
 // In this order: a rank that leaves and then exits has set its flag by the time it is seen dead.
 bool Node::has_died(int rank) const {
@@ -30,8 +20,8 @@ std::optional<Error> Node::find_death() const {
   for (int rank = 0; rank < size(); ++rank) {
     if (!has_died(rank)) continue;
     return Error(ErrorKind::peer_lost,
-                 fmt::format("{} of group \"{}\" died (process {})", name_of(rank), group_name_,
-                             segment_.member(rank).pid));
+                 fmt::format("{} of group \"{}\" died (process {})", name_of(rank), group_name(),
+                             segment_.member(rank).pid), roster_.members(roster_.node())[rank]);
   }
   return std::nullopt;
 }
@@ -39,7 +29,7 @@ std::optional<Error> Node::find_death() const {
 Error Node::failure() const {
   const int reporter = segment_.common().reporter.load(std::memory_order_acquire) - 1;
   const Member& member = segment_.member(reporter);
-  return {member.failure_kind, member.failure.get()};
+  return {member.failure_kind, member.failure.get(), member.dead_rank};
 }
 
 // Each rank writes its own note and then competes to publish it, so a reporter that is killed
@@ -49,6 +39,7 @@ void Node::report(const Error& error) {
   if (has_failed()) return;
   Member& me = segment_.member(rank_);
   me.failure_kind = error.kind();
+  me.dead_rank = error.dead_rank();
   me.failure.set(error.message());
   int nobody = 0;
   segment_.common().reporter.compare_exchange_strong(nobody, rank_ + 1);

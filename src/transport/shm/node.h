@@ -5,27 +5,35 @@
 #include <string>
 #include <vector>
 
+#include "transport/roster.h"
 #include "transport/shm/rendezvous.h"
 
 namespace shoal::shm {
 
 // One rank's view of the ranks that it shares memory with: who is still there, and whether the
-// group has failed. Any thread may use it.
+// group has failed. Ranks here are local ranks. Any thread may use it.
 class Node {
  public:
-  // `outer_ranks` gives each rank's number in the outermost group, or is empty if this is it.
-  Node(Membership membership, int rank, std::string group_name, std::vector<int> outer_ranks);
+  Node(Membership membership, Roster roster);
 
+  [[nodiscard]] const Roster& roster() const { return roster_; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(peers_.size()); }
   [[nodiscard]] const Segment& segment() const { return segment_; }
   [[nodiscard]] const std::shared_ptr<Peer>& peer(int rank) const { return peers_[rank]; }
   [[nodiscard]] bool is_crowded() const { return crowded_; }
+  [[nodiscard]] Bell& mail_bell() const { return segment_.member(rank_).mail_bell; }
 
-  [[nodiscard]] const std::string& group_name() const { return group_name_; }
-  [[nodiscard]] int outer_rank(int rank) const;
-  // "rank 1", or "rank 1 (global rank 5)".
-  [[nodiscard]] std::string name_of(int rank) const;
+  [[nodiscard]] const std::string& group_name() const { return roster_.group_name(); }
+  [[nodiscard]] std::string name_of(int rank) const {
+    return roster_.name_of(roster_.members(roster_.node())[rank]);
+  }
+
+  // Tells a stopped process from one that is waiting.
+  void beat() { segment_.member(rank_).pulse.store(Clock::now(), std::memory_order_relaxed); }
+  [[nodiscard]] Clock::time_point pulse(int rank) const {
+    return segment_.member(rank).pulse.load(std::memory_order_relaxed);
+  }
 
   [[nodiscard]] bool has_left(int rank) const {
     return segment_.member(rank).has_left.load(std::memory_order_acquire);
@@ -56,10 +64,9 @@ class Node {
 
   Segment segment_;
   std::vector<std::shared_ptr<Peer>> peers_;
+  Roster roster_;
   int rank_;
   bool crowded_;
-  std::string group_name_;
-  std::vector<int> outer_ranks_;
   std::mutex report_mutex_;
 };
 

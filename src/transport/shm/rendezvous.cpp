@@ -2,7 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <fstream>
 #include <limits>
 #include <map>
 #include <sstream>
@@ -15,38 +14,34 @@ namespace shoal::shm {
 namespace {
 
 constexpr const char* invitation_key = "shoal-invitation";
-
-// Two processes can meet on a local socket only under one kernel and in one network namespace.
-std::string place() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::error_code ignored;
-  return boot + "/" + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
-}
+constexpr const char* no_invitation = "closed";
 
 struct Invitation {
-  [[nodiscard]] std::string text() const {
-    return fmt::format("{} {} {} {} {}", SHOAL_VERSION, socket, secret, heap_id, place);
+  void publish(Store& store) const {
+    store.set(invitation_key, fmt::format("{} {} {} {} {} {:d}", SHOAL_VERSION, socket, secret,
+                                          heap_id, label, is_census));
   }
 
-  static Invitation parse(const std::string& text) {
+  static std::optional<Invitation> find(Store& store) {
+    const std::string text = store.find(invitation_key).value_or(no_invitation);
+    if (text == no_invitation) return std::nullopt;
     Invitation parsed{};
     std::string version;
     std::istringstream(text) >> version >> parsed.socket >> parsed.secret >> parsed.heap_id >>
-        parsed.place;
+        parsed.label >> parsed.is_census;
     if (version != SHOAL_VERSION) {
       fail(ErrorKind::mismatch, "rank 0 runs Shoal {} and this rank {}", version, SHOAL_VERSION);
     }
     return parsed;
   }
 
-  // Where a guest that cannot connect tells the host so.
   [[nodiscard]] std::string regrets_key() const { return socket + "-regrets"; }
 
   std::string socket;
   std::uint64_t secret;
   std::uint64_t heap_id;
-  std::string place;
+  int label;
+  bool is_census;
 };
 
 // A guest's first packet, with its heap attached. It later sends the same again to say "ready".
@@ -83,7 +78,7 @@ struct Reply {
 // The parts of meeting that host and guests share.
 class Party {
  protected:
-  explicit Party(const Rendezvous& rendezvous) : rendezvous_(rendezvous) {}
+  Party(const Rendezvous& rendezvous, Store& store) : rendezvous_(rendezvous), store_(store) {}
 
   // Sleeps a little. `awaited` names who is missing, for the timeout's message.
   void idle(std::span<const int> descriptors, const std::string& awaited) {
@@ -96,8 +91,12 @@ class Party {
     rendezvous_.patrol(is_ready_);
   }
 
+  [[nodiscard]] std::string name_of(int rank) const {
+    return fmt::format("rank {}", rendezvous_.members.empty() ? rank : rendezvous_.members[rank]);
+  }
+
   [[noreturn]] void lost(int rank) const {
-    fail(ErrorKind::peer_lost, "rank {} died or gave up while group \"{}\" was forming", rank,
+    fail(ErrorKind::peer_lost, "{} died or gave up while group \"{}\" was forming", name_of(rank),
          rendezvous_.group_name);
   }
 
@@ -107,7 +106,7 @@ class Party {
     Channel::Status status{};
     while ((status = channel.send(std::as_bytes(std::span(&packet, 1)), file)) ==
            Channel::Status::not_yet) {
-      idle({}, fmt::format("rank {}", rank));
+      idle({}, name_of(rank));
     }
     return status == Channel::Status::done;
   }
@@ -118,7 +117,7 @@ class Party {
       const auto status = channel.receive(std::as_writable_bytes(std::span(&packet, 1)), file);
       if (status == Channel::Status::done) return packet;
       if (status == Channel::Status::closed) lost(rank);
-      idle(std::array{channel.descriptor()}, fmt::format("rank {}", rank));
+      idle(std::array{channel.descriptor()}, name_of(rank));
     }
   }
 
@@ -131,6 +130,7 @@ class Party {
   }
 
   const Rendezvous& rendezvous_;
+  Store& store_;
   Clock::time_point deadline_ = deadline_after(rendezvous_.timeout);
   std::map<std::uint64_t, std::shared_ptr<Peer>> peers_ = {
       {Heap::mine().id(), Peer::adopt(Heap::mine().id(), {})}};
@@ -142,20 +142,20 @@ class Party {
 
 class Host : Party {
  public:
-  explicit Host(const Rendezvous& rendezvous) : Party(rendezvous) {
+  Host(const Rendezvous& rendezvous, Store& store) : Party(rendezvous, store) {
     hellos_.emplace(0, Hello::mine(rendezvous, 0));
   }
 
-  Membership meet() {
+  Meeting meet() {
     try {
-      if (rendezvous_.size > 1) gather_guests();
+      if (auto census = rendezvous_.size > 1 ? gather_guests() : std::nullopt) return {{}, *census};
       const Descriptor file = Segment::make_file(rendezvous_.size);
       Segment segment(file, rendezvous_.size);
       describe_members(segment);
       for (const auto& [rank, channel] : guests_) equip(rank, channel, file);
       // A guest that dies from here on is found by the group's first call.
       for (const auto& [rank, channel] : guests_) send(channel, rank, reply(Reply::Kind::go));
-      return membership(std::move(segment));
+      return {membership(std::move(segment)), ""};
     } catch (const Error& error) {
       Reply refusal = reply(Reply::Kind::refusal);
       refusal.error_kind = error.kind();
@@ -172,11 +172,12 @@ class Host : Party {
     return {kind, ErrorKind::system, heap_id, {}};
   }
 
-  void gather_guests() {
-    const Invitation invitation{fmt::format("shoal-{:016x}", random_id()), random_id(),
-                                Heap::mine().id(), place()};
+  // Returns the name of a census if some guest cannot come.
+  std::optional<std::string> gather_guests() {
+    Invitation invitation{fmt::format("shoal-{:016x}", random_id()), random_id(), Heap::mine().id(),
+                          rendezvous_.label, false};
     const Listener listener(invitation.socket);
-    rendezvous_.store.set(invitation_key, invitation.text());
+    invitation.publish(store_);
     while (true) {
       while (auto channel = listener.accept()) {
         if (channel->peer_is_same_user()) strangers_.push_back(std::move(*channel));
@@ -184,15 +185,17 @@ class Host : Party {
       for (auto stranger = strangers_.begin(); stranger != strangers_.end();) {
         stranger = identify(*stranger, invitation) ? strangers_.erase(stranger) : stranger + 1;
       }
-      if (std::ssize(hellos_) == rendezvous_.size) return;
+      if (std::ssize(hellos_) == rendezvous_.size) return std::nullopt;
 
       std::vector<int> descriptors{listener.descriptor()};
       for (const Channel& stranger : strangers_) descriptors.push_back(stranger.descriptor());
       for (const auto& [rank, channel] : guests_) {
         if (Descriptor none; channel.receive({}, none) != Channel::Status::not_yet) lost(rank);
       }
-      if (const auto regrets = rendezvous_.store.find(invitation.regrets_key())) {
-        throw Error(ErrorKind::system, *regrets);
+      if (store_.find(invitation.regrets_key())) {
+        invitation.is_census = true;
+        invitation.publish(store_);
+        return invitation.socket;
       }
       idle(descriptors, missing_ranks());
     }
@@ -221,7 +224,7 @@ class Host : Party {
   [[nodiscard]] std::string missing_ranks() const {
     std::vector<std::string> missing;
     for (int rank = 0; rank < rendezvous_.size; ++rank) {
-      if (!hellos_.contains(rank)) missing.push_back(fmt::format("rank {}", rank));
+      if (!hellos_.contains(rank)) missing.push_back(name_of(rank));
     }
     return fmt::format("{}", fmt::join(missing, ", "));
   }
@@ -258,10 +261,35 @@ class Host : Party {
 
 class Guest : Party {
  public:
-  explicit Guest(const Rendezvous& rendezvous) : Party(rendezvous) {}
+  Guest(const Rendezvous& rendezvous, Store& store) : Party(rendezvous, store) {}
 
-  Membership meet() {
-    const auto [invitation, channel] = find_host();
+  Meeting meet() {
+    for (std::string declined;; idle({}, name_of(0))) {
+      const auto invitation = Invitation::find(store_);
+      if (!invitation) continue;
+      if (invitation->is_census) return {{}, invitation->socket};
+      if (invitation->socket == declined) continue;
+      const bool is_wanted = invitation->label == rendezvous_.label;
+      const auto channel = is_wanted ? Channel::connect(invitation->socket) : std::nullopt;
+      if (channel && channel->peer_is_same_user()) return attend(*invitation, *channel);
+      declined = invitation->socket;
+      store_.set(invitation->regrets_key(), "");
+    }
+  }
+
+ private:
+  // A host that calls a census does so before it hangs up.
+  Meeting attend(const Invitation& invitation, const Channel& channel) {
+    try {
+      return {be_equipped(invitation, channel), ""};
+    } catch (const Error&) {
+      const auto now = has_heard_ ? std::nullopt : Invitation::find(store_);
+      if (now && now->is_census) return {{}, now->socket};
+      throw;
+    }
+  }
+
+  Membership be_equipped(const Invitation& invitation, const Channel& channel) {
     // The host knows who is missing, so its timeout should come first.
     deadline_ = deadline_after(rendezvous_.timeout) + std::chrono::seconds(1);
     const Hello hello = Hello::mine(rendezvous_, invitation.secret);
@@ -270,6 +298,7 @@ class Guest : Party {
     for (std::optional<Segment> segment;;) {
       Descriptor file;
       const auto reply = receive<Reply>(channel, 0, file);
+      has_heard_ = true;
       switch (reply.kind) {
         case Reply::Kind::heap:
           peers_[reply.heap_id] = Peer::adopt(reply.heap_id, std::move(file));
@@ -287,35 +316,22 @@ class Guest : Party {
     }
   }
 
- private:
-  std::pair<Invitation, Channel> find_host() {
-    for (;; idle({}, "rank 0")) {
-      const auto text = rendezvous_.store.find(invitation_key);
-      if (!text) continue;
-      const Invitation invitation = Invitation::parse(*text);
-      if (auto channel = Channel::connect(invitation.socket)) {
-        if (!channel->peer_is_same_user()) decline(invitation, "runs as another user than");
-        return {invitation, std::move(*channel)};
-      }
-      if (invitation.place != place()) {
-        decline(invitation, "is on another machine, or in another network namespace, than");
-      }
-    }
-  }
-
-  [[noreturn]] void decline(const Invitation& invitation, std::string_view difference) {
-    const std::string reason = fmt::format(
-        "rank {} of group \"{}\" {} rank 0. A group's ranks must be able to share memory.",
-        rendezvous_.rank, rendezvous_.group_name, difference);
-    rendezvous_.store.set(invitation.regrets_key(), reason);
-    throw Error(ErrorKind::system, reason);
-  }
+  bool has_heard_ = false;
 };
 
 }  // namespace
 
-Membership meet(const Rendezvous& rendezvous) {
-  return rendezvous.rank == 0 ? Host(rendezvous).meet() : Guest(rendezvous).meet();
+Meeting meet(const Rendezvous& rendezvous, Store& store) {
+  return rendezvous.rank == 0 ? Host(rendezvous, store).meet() : Guest(rendezvous, store).meet();
+}
+
+void close_census(Store& store) {
+  store.set(invitation_key, no_invitation);
+}
+
+bool is_superseded(Store& store, const std::string& census) {
+  const auto invitation = Invitation::find(store);
+  return invitation && invitation->socket != census;
 }
 
 }  // namespace shoal::shm

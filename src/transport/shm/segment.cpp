@@ -35,9 +35,15 @@ Segment::Layout::Layout(std::size_t ranks)
       boxes(round_up(cursors + ranks * ranks * sizeof(RingCursors), page_size())),
       boards(boxes + ranks * ranks * box_bytes),
       rings(boards + ranks * 2 * board_bytes),
-      end(rings + ranks * ranks * box_bytes) {}
+      slips(rings + ranks * ranks * box_bytes),
+      table(slips + ranks * slip_bytes),
+      end(table + table_bytes) {}
 
 Descriptor Segment::make_file(int ranks) {
+  constexpr int most_ranks = 1024;
+  if (ranks > most_ranks) {
+    fail(ErrorKind::invalid_argument, "a group has at most {} ranks on a node, not {}", most_ranks, ranks);
+  }
   Descriptor file = make_memory_file("shoal-group");
   resize(file, Layout(ranks).end);
   return file;

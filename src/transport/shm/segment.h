@@ -34,9 +34,11 @@ struct Member {
   std::array<Post, 2> posts;
   Bell mail_bell;
   std::atomic<bool> has_left;
+  std::atomic<Clock::time_point> pulse;  // When its watchdog last ran, if the group has a network.
   std::uint64_t heap_id;
   int pid;
   ErrorKind failure_kind;
+  int dead_rank;
   Note failure;
   Note call;  // Filled only when ranks disagree.
 };
@@ -60,6 +62,9 @@ struct RingCursors {
 //   box    one per ordered pair of ranks, for what one rank has for one other
 //   board  two per rank, for what one rank has for all
 //   ring   one per ordered pair of ranks, for messages
+// A group that spans nodes has two more, for the check that starts each call:
+//   slip   one per rank, for what it hands to the node's leader
+//   table  one, for what the leader has gathered from all nodes
 class Segment {
  public:
   static Descriptor make_file(int ranks);
@@ -87,10 +92,18 @@ class Segment {
     return at<RingCursors>(layout_.cursors)[pair(from, to)];
   }
 
+  static constexpr std::size_t slip_bytes = 68 * kib;
+  [[nodiscard]] std::byte* slip(int rank) const {
+    return at<std::byte>(layout_.slips + rank * slip_bytes);
+  }
+
+  static constexpr std::size_t table_bytes = 8 * mib;
+  [[nodiscard]] std::byte* table() const { return at<std::byte>(layout_.table); }
+
  private:
   struct Layout {
     explicit Layout(std::size_t ranks);
-    std::size_t box_bytes, members, cursors, boxes, boards, rings, end;
+    std::size_t box_bytes, members, cursors, boxes, boards, rings, slips, table, end;
   };
 
   template <class T>

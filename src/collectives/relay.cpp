@@ -1,0 +1,356 @@
+#include "collectives/relay.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+namespace shoal {
+namespace {
+
+// Shorter pieces would cost more in messages and connections than sharing the work saves.
+constexpr std::size_t shortest_piece = 4 * kib;
+
+std::span<const std::byte> bytes_of(Input array) {
+  return {array.data, array.bytes()};
+}
+
+}  // namespace
+
+Relay::Relay(shm::Node& node, Network& network, Rounds& rounds)
+    : node_(node),
+      network_(network),
+      rounds_(rounds),
+      local_(node, rounds),
+      inputs_(node.roster().size()),
+      outputs_(node.roster().size()) {}
+
+// `lanes` is the most chunks that any rank sends or receives in a phase of one step.
+void Relay::begin(const Roster& roster, DataType type, int lanes) {
+  roster_ = &roster;
+  me_ = roster.rank();
+  local_ranks_ = roster.count_on(roster.node());
+  waves_ = static_cast<int>(divide_up(roster.size(), local_ranks_));
+  type_ = type;
+  chunk_ = std::clamp(std::bit_floor(2 * mib / lanes), 8 * kib, 256 * kib) / size_of(type);
+  local_sends_.resize(local_ranks_);
+  local_receives_.resize(local_ranks_);
+}
+
+void Relay::begin_reduction(const Call& call) {
+  const Roster& real = node_.roster();
+  if (!TwoStages::can_do(call) && !flat_) {
+    std::vector<int> labels(real.size());
+    std::iota(labels.begin(), labels.end(), 0);
+    flat_.emplace(real.group_name(), real.rank(), labels);
+  }
+  const Roster& roster = TwoStages::can_do(call) ? real : flat_.value();
+  begin(roster, call.type, roster.most_waves());
+  stages_.emplace(call, roster);
+  staging_ = network_.staging(Batch::depth * chunk_ * size_of(type_) * (roster.nodes() + waves_));
+  sources_.resize(roster.nodes());
+  network_.count_round();
+}
+
+// Gives every node but `idle_node` the same share, since each has one link whatever its ranks.
+// Returns the bytes in the longest piece.
+std::size_t Relay::cut(Input input, Output output, int idle_node) {
+  const std::size_t line = cache_line / size_of(type_);
+  const std::size_t nodes = roster_->nodes() - (idle_node < 0 ? 0 : 1);
+  const std::size_t share = round_up(divide_up(input.count, nodes), line);
+  std::size_t first = 0;
+  std::size_t longest = 0;
+  for (int node = 0; node < roster_->nodes(); ++node) {
+    const std::size_t piece = std::max(round_up(divide_up(share, roster_->count_on(node)), line),
+                                       shortest_piece / size_of(type_));
+    const std::size_t end = std::min(first + (node == idle_node ? 0 : share), input.count);
+    for (const int owner : roster_->members(node)) {
+      const std::size_t count = std::min(piece, end - first);
+      inputs_[owner] = input.slice(first, count);
+      outputs_[owner] = output.count == 0 ? Output(nullptr, 0, type_) : output.slice(first, count);
+      first += count;
+      longest = std::max(longest, count);
+    }
+  }
+  return longest * size_of(type_);
+}
+
+template <class... Phases>
+void Relay::run(std::size_t longest, const Phases&... phases) {
+  steps_ = divide_up(longest / size_of(type_), chunk_);
+  for (Step tick = 0; tick + 1 < steps_ + sizeof...(phases); ++tick) {
+    // Before a phase's first step, the number has wrapped round.
+    Step step = tick;
+    ((step < steps_ ? phases(step) : void(), --step), ...);
+  }
+  for (int batch = 0; batch < Batch::records_in; ++batch) rounds_.await(batch);
+}
+
+template <class Array>
+Array Relay::chunk_of(Array piece, Step step) const {
+  const std::size_t first = std::min(step * chunk_, piece.count);
+  return piece.slice(first, std::min(chunk_, piece.count - first));
+}
+
+// Gives each local rank the chunk that it carries in a wave. Returns whether any has one.
+template <class Array>
+bool Relay::deal(std::span<const Array> pieces, int wave, Step step,
+                 std::vector<Array>& hands) const {
+  bool any = false;
+  for (int rank = 0; rank < local_ranks_; ++rank) {
+    const int position = wave * local_ranks_ + rank;
+    hands[rank] = position < roster_->size()
+                      ? chunk_of(pieces[roster_->in_queue(roster_->node(), position)], step)
+                      : Array(nullptr, 0, type_);
+    any |= hands[rank].count != 0;
+  }
+  return any;
+}
+
+// A step has a slot for the part from each node, and then one for each wave's. Wave 0 is this
+// node's own, whose part is not sent, so its slot can hold a result.
+Output Relay::slot(Step step, int index, std::size_t count) const {
+  const std::size_t slots = step % Batch::depth * (roster_->nodes() + waves_) + index;
+  return {staging_.data() + slots * chunk_ * size_of(type_), count, type_};
+}
+
+// UCX keeps what arrives before its receive. Now and then a sender asks to hear that a chunk was
+// wanted, so that it cannot fill a slow receiver's memory.
+void Relay::send(int batch, Step step, int peer, Input data) {
+  if (data.count == 0) return;
+  const bool acknowledged = step % 8 == 7 && step + Batch::depth < steps_;
+  network_.send(batch + static_cast<int>(step % Batch::depth), peer,
+                batch == Batch::parts_out ? Channel::parts : Channel::results, bytes_of(data),
+                acknowledged);
+}
+
+void Relay::receive(int batch, Step step, int peer, Output room) {
+  if (room.count == 0) return;
+  network_.receive(batch + static_cast<int>(step % Batch::depth), peer,
+                   batch == Batch::parts_in ? Channel::parts : Channel::results,
+                   {room.data, room.bytes()});
+}
+
+// Before this step has added to the batch, that is a wait for the step that used it last.
+void Relay::await(int batch, Step step) const {
+  rounds_.await(batch + static_cast<int>(step % Batch::depth));
+}
+
+Call Relay::local_call(CallKind kind) const {
+  Call call{kind, type_};
+  call.sends = local_sends_;
+  call.receives = local_receives_;
+  return call;
+}
+
+void Relay::expect_parts(Step step) {
+  const std::size_t count = chunk_of(inputs_[me_], step).count;
+  for (int steps = 1; steps < roster_->nodes(); ++steps) {
+    const int node = roster_->node_at(-steps);
+    receive(Batch::parts_in, step, roster_->carrier(node, me_), slot(step, node, count));
+  }
+}
+
+// The node's own wave comes last, while the others' parts are on their way.
+void Relay::send_parts(Step step) {
+  await(Batch::parts_out, step);
+  const int local_rank = roster_->local_rank(me_);
+  for (int turn = 1; turn <= waves_; ++turn) {
+    const int wave = turn % waves_;
+    if (!deal<Input>(inputs_, wave, step, local_sends_)) continue;
+    Input part = local_sends_[local_rank];
+    if (stages_->is_needed_within(local_ranks_)) {
+      const Output sum = slot(step, wave == 0 ? roster_->node() : roster_->nodes() + wave, part.count);
+      std::ranges::fill(local_receives_, sum);
+      Call call = local_call(CallKind::reduce_scatter);
+      call.reduction = stages_->within;
+      local_.reduce_scatter(call);
+      part = sum;
+    }
+    if (wave == 0) {
+      own_parts_.at(step % Batch::depth) = part.data;
+    } else {
+      send(Batch::parts_out, step,
+           roster_->in_queue(roster_->node(), wave * local_ranks_ + local_rank), part);
+    }
+  }
+}
+
+void Relay::combine_parts(Step step, Output result) {
+  await(Batch::parts_in, step);
+  for (int node = 0; node < roster_->nodes(); ++node) sources_[node] = slot(step, node, 0).data;
+  sources_[roster_->node()] = own_parts_.at(step % Batch::depth);
+  stages_->finish(sources_, result);
+}
+
+// In place, this memory may still be on its way out as a part. But the result comes only once its
+// owner has all of that part.
+void Relay::expect_results(Step step) {
+  for (int position = local_ranks_ + roster_->local_rank(me_); position < roster_->size();
+       position += local_ranks_) {
+    const int owner = roster_->in_queue(roster_->node(), position);
+    receive(Batch::results_in, step, owner, chunk_of(outputs_[owner], step));
+  }
+}
+
+void Relay::send_results(Step step, Input result, int idle_node) {
+  await(Batch::results_out, step);
+  for (int steps = 1; steps < roster_->nodes(); ++steps) {
+    const int node = roster_->node_at(-steps);
+    if (node != idle_node) send(Batch::results_out, step, roster_->carrier(node, me_), result);
+  }
+}
+
+void Relay::spread_results(Step step) {
+  for (int wave = 0; wave < waves_; ++wave) {
+    if (wave == 1) await(Batch::results_in, step);
+    if (local_ranks_ == 1 || !deal<Output>(outputs_, wave, step, local_receives_)) continue;
+    std::ranges::fill(local_sends_, local_receives_[roster_->local_rank(me_)]);
+    local_.move(local_call(CallKind::all_gather));
+  }
+}
+
+void Relay::reduce_scatter(const Call& call, std::size_t longest, bool is_aligned) {
+  begin_reduction(call);
+  std::ranges::copy(call.sends, inputs_.begin());
+  run(
+      longest, [&](Step step) { expect_parts(step); }, [&](Step step) { send_parts(step); },
+      [&](Step step) {
+        if (is_aligned) await(Batch::parts_out, step);
+        combine_parts(step, chunk_of(call.receives[me_], step));
+      });
+}
+
+void Relay::reduce(const Call& call, Input input, Output output) {
+  begin_reduction(call);
+  network_.count_round();
+  const std::size_t longest = cut(input, output, -1);
+  const auto expect = [&](Step step) { expect_parts(step); };
+  if (call.root < 0) {
+    return run(
+        longest, expect,
+        [&](Step step) {
+          await(Batch::results_in, step);
+          expect_results(step);
+          send_parts(step);
+        },
+        [&](Step step) {
+          combine_parts(step, chunk_of(outputs_[me_], step));
+          send_results(step, chunk_of(outputs_[me_], step));
+        },
+        [&](Step step) { spread_results(step); });
+  }
+  run(
+      longest, expect,
+      [&](Step step) {
+        await(Batch::results_in, step);
+        for (int owner = 0; owner < roster_->size() && me_ == call.root; ++owner) {
+          if (roster_->is_local(owner)) continue;
+          receive(Batch::results_in, step, owner, chunk_of(outputs_[owner], step));
+        }
+        send_parts(step);
+      },
+      [&](Step step) { deliver_to_root(step, call.root); });
+}
+
+void Relay::deliver_to_root(Step step, int root) {
+  await(Batch::results_out, step);
+  const Output result = me_ == root
+                            ? chunk_of(outputs_[me_], step)
+                            : slot(step, roster_->nodes(), chunk_of(inputs_[me_], step).count);
+  combine_parts(step, result);
+  if (!roster_->is_local(root)) return send(Batch::results_out, step, root, result);
+  if (local_ranks_ == 1) return;
+  deal<Output>(outputs_, 0, step, local_receives_);
+  std::ranges::fill(local_sends_, Input(nullptr, 0, type_));
+  local_sends_[roster_->local_rank(root)] = result;
+  local_.move(local_call(CallKind::gather));
+}
+
+void Relay::all_gather(const Call& call, std::size_t longest) {
+  begin(node_.roster(), call.type, node_.roster().most_waves());
+  network_.count_round();
+  std::ranges::copy(call.receives, outputs_.begin());
+  const bool is_shared = call.kind == CallKind::all_gather_shared;
+  run(
+      longest, [&](Step step) { expect_results(step); },
+      [&](Step step) {
+        const Input mine = chunk_of(call.sends[me_], step);
+        send_results(step, mine);
+        std::byte* place = chunk_of(outputs_[me_], step).data;
+        if (place != mine.data) kernels::copy(place, mine.data, mine.bytes());
+      },
+      [&](Step step) { is_shared ? await(Batch::results_in, step) : spread_results(step); });
+  if (is_shared) rounds_.next();
+}
+
+// The root's node sends each other node a share, and those exchange their shares.
+void Relay::broadcast(const Call& call) {
+  begin(node_.roster(), call.type, node_.roster().most_waves());
+  const Output data = call.receives[call.root];
+  const int source = roster_->node_of(call.root);
+  const std::size_t longest = cut(data, data, source);
+  network_.count_round();
+  if (roster_->nodes() > 2) network_.count_round();
+
+  if (roster_->node() != source) {
+    return run(
+        longest,
+        [&](Step step) {
+          receive(Batch::parts_in, step, roster_->carrier(source, me_),
+                  chunk_of(outputs_[me_], step));
+          expect_results(step);
+        },
+        [&](Step step) {
+          await(Batch::parts_in, step);
+          send_results(step, chunk_of(outputs_[me_], step), source);
+        },
+        [&](Step step) { spread_results(step); });
+  }
+  run(longest, [&](Step step) {
+    await(Batch::parts_out, step);
+    for (int position = local_ranks_; position < roster_->size(); ++position) {
+      const int owner = roster_->in_queue(source, position);
+      const Output part = chunk_of(outputs_[owner], step);
+      if (local_ranks_ > 1 && part.count != 0) {
+        std::ranges::fill(local_sends_, part.slice(0, me_ == call.root ? part.count : 0));
+        std::ranges::fill(local_receives_, part.slice(0, 0));
+        local_receives_[roster_->local_rank(call.root)] = part;
+        Call local = local_call(CallKind::broadcast);
+        local.count = part.count;
+        local_.move(local);
+      }
+      if (roster_->carrier(source, owner) == me_) send(Batch::parts_out, step, owner, part);
+    }
+  });
+}
+
+void Relay::exchange(const Call& call, std::size_t longest) {
+  begin(node_.roster(), call.type, node_.roster().size());
+  network_.count_round();
+  const int node = roster_->node();
+  const int size = roster_->size();
+  // Ranks start on different peers, so that none is sent to by all at once.
+  const auto remote = [&](int turn) {
+    return roster_->in_queue(
+        node, local_ranks_ + (turn + roster_->local_rank(me_)) % (size - local_ranks_));
+  };
+  run(
+      longest,
+      [&](Step step) {
+        await(Batch::parts_in, step);
+        for (int turn = 0; turn < size - local_ranks_; ++turn) {
+          receive(Batch::parts_in, step, remote(turn), chunk_of(call.receives[remote(turn)], step));
+        }
+      },
+      [&](Step step) {
+        await(Batch::parts_out, step);
+        for (int turn = 0; turn < size - local_ranks_; ++turn) {
+          send(Batch::parts_out, step, remote(turn), chunk_of(call.sends[remote(turn)], step));
+        }
+        deal(call.sends, 0, step, local_sends_);
+        deal(call.receives, 0, step, local_receives_);
+        local_.move(local_call(CallKind::all_to_all));
+      });
+}
+
+}  // namespace shoal

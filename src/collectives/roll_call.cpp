@@ -1,0 +1,159 @@
+#include "collectives/roll_call.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "collectives/channels.h"
+
+namespace shoal {
+namespace {
+
+constexpr std::size_t table_bytes = shm::Segment::table_bytes / 2;
+
+}  // namespace
+
+// Every node gets every record. Between two nodes that is no more than a long call sends.
+RollCall::RollCall(shm::Node& node, Network& network, Rounds& rounds)
+    : node_(node),
+      roster_(node.roster()),
+      network_(network),
+      rounds_(rounds),
+      room_(std::max(128 * kib / roster_.nodes(), kib)),
+      records_(roster_.nodes()) {}
+
+std::size_t RollCall::length_at(const std::byte* at) {
+  std::size_t bytes = 0;
+  std::memcpy(&bytes, at, sizeof bytes);
+  return bytes;
+}
+
+RollCall::Header RollCall::header_at(const std::byte* record) {
+  Header header{};
+  std::memcpy(&header, record, sizeof header);
+  return header;
+}
+
+void RollCall::fold(Header& into, const Header& other) {
+  into.agrees &= other.agrees & (is_same_call(into.signature, other.signature) ? 1 : 0);
+  into.has_all_slips &= other.has_all_slips;
+  into.signature.balance += other.signature.balance;
+  into.signature.longest = std::max(into.signature.longest, other.signature.longest);
+}
+
+std::byte* RollCall::table() const {
+  return node_.segment().table() + (in_second_half_ ? table_bytes : 0);
+}
+
+std::byte* RollCall::slip_of(int local_rank) const {
+  return local_rank == 0 ? table() + sizeof(Header) : node_.segment().slip(local_rank);
+}
+
+std::byte* RollCall::slip() const {
+  return slip_of(node_.rank()) + sizeof(std::size_t);
+}
+
+RollCall::Verdict RollCall::take(const Call& call, std::size_t longest,
+                                 std::optional<std::size_t> slip_bytes, const TwoStages* stages) {
+  const std::size_t bytes = slip_bytes.value_or(0);
+  std::memcpy(slip_of(node_.rank()), &bytes, sizeof bytes);
+  const auto signatures = rounds_.open(call, slip_bytes ? Supply::staged : Supply::nothing, longest,
+                                       stages != nullptr ? stages->within.factor : 1);
+  if (node_.rank() == 0) {
+    const auto header_of = [](const Signature& signature) -> Header {
+      return {signature, 0, 1, signature.supply == Supply::staged};
+    };
+    Header header = header_of(signatures[0]);
+    for (const Signature& other : signatures.subspan(1)) fold(header, header_of(other));
+    write_record(header, signatures, stages);
+    gather_records();
+  }
+  const Header all = read_table();
+  if (all.agrees == 0 || all.signature.balance != 0) explain_mismatch(call);
+  return {all.has_all_slips != 0, all.signature.longest};
+}
+
+void RollCall::write_record(Header header, std::span<const Signature> signatures,
+                            const TwoStages* stages) {
+  std::byte* end = slip_of(0);
+  if (header.agrees != 0 && header.has_all_slips != 0) {
+    const std::size_t own_bytes = length_at(end);
+    end += footprint(own_bytes);
+    for (int rank = 1; rank < node_.size() && stages == nullptr; ++rank) {
+      end = std::copy_n(slip_of(rank), footprint(length_at(slip_of(rank))), end);
+    }
+    if (stages != nullptr && stages->is_needed_within(node_.size())) {
+      sources_.clear();
+      factors_.clear();
+      for (int rank = 0; rank < node_.size(); ++rank) {
+        sources_.push_back(slip_of(rank) + sizeof own_bytes);
+        factors_.push_back(signatures[rank].factor);
+      }
+      std::byte* sum = slip();
+      kernels::reduce({stages->type, stages->within.op, sources_, factors_, {&sum, 1},
+                       own_bytes / size_of(stages->type)});
+    }
+  }
+  header.bytes = end - table();
+  std::memcpy(table(), &header, sizeof header);
+}
+
+// Bruck's all-gather. The table starts with this node's record and goes on round the ring. A leader
+// that has n records gets the next n from the leader n nodes ahead.
+void RollCall::gather_records() {
+  const auto end_of = [&](int records) {
+    std::byte* end = table();
+    while (records-- > 0) end += header_at(end).bytes;
+    return end;
+  };
+  for (int held = 1; held < roster_.nodes(); held *= 2) {
+    network_.receive(Batch::records_in, roster_.leader(roster_.node_at(held)), Channel::records,
+                     {end_of(held), table() + table_bytes});
+    network_.send(Batch::records_out, roster_.leader(roster_.node_at(-held)), Channel::records,
+                  {table(), end_of(std::min(held, roster_.nodes() - held))}, false);
+    network_.count_round();
+    rounds_.await(Batch::records_in);
+  }
+  rounds_.await(Batch::records_out);
+}
+
+RollCall::Header RollCall::read_table() {
+  rounds_.next();
+  const std::byte* record = table();
+  in_second_half_ = !in_second_half_;
+  Header all = header_at(record);
+  for (int steps = 0; steps < roster_.nodes(); ++steps) {
+    const Header header = header_at(record);
+    if (steps > 0) fold(all, header);
+    records_[roster_.node_at(steps)] = record;
+    record += header.bytes;
+  }
+  return all;
+}
+
+std::span<const std::byte* const> RollCall::reduced_slips(std::size_t offset) {
+  sources_.clear();
+  for (const std::byte* record : records_) {
+    sources_.push_back(record + sizeof(Header) + sizeof(std::size_t) + offset);
+  }
+  return sources_;
+}
+
+// Every rank has seen the same table, so all come here, and can fill another with details.
+void RollCall::explain_mismatch(const Call& call) {
+  const std::string text = describe(call, rounds_.label());
+  const std::size_t bytes = text.copy(reinterpret_cast<char*>(slip()), room_among_others());
+  std::memcpy(slip_of(node_.rank()), &bytes, sizeof bytes);
+  rounds_.next();
+  if (node_.rank() == 0) {
+    write_record({{}, 0, 1, 1}, {}, nullptr);
+    gather_records();
+  }
+  read_table();
+  std::vector<std::string> texts(roster_.size());
+  for_each_slip([&](int rank, std::span<const std::byte> slip) {
+    texts[rank].assign(reinterpret_cast<const char*>(slip.data()), slip.size());
+  });
+  rounds_.raise_mismatch(texts);
+}
+
+}  // namespace shoal

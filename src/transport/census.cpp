@@ -1,0 +1,153 @@
+#include "transport/census.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "base/fail.h"
+#include "base/numbers.h"
+#include "base/settings.h"
+#include "host/cpus.h"
+#include "transport/shm/channel.h"
+
+namespace shoal {
+namespace {
+
+using host::Interface;
+
+struct Card {
+  [[nodiscard]] std::string packed() const {
+    return pack({socket, std::to_string(label), kernel, cpus, anchor, pack(addresses)});
+  }
+
+  static Card from(const std::string& packed) {
+    const auto field = unpack(packed);
+    return {field.at(0), std::stoi(field.at(1)), field.at(2),
+            field.at(3), field.at(4),            unpack(field.at(5))};
+  }
+
+  std::string socket;
+  int label;
+  std::string kernel;
+  std::string cpus;
+  std::string anchor;  // The address that it reaches the store from, unless that is loopback.
+  std::vector<std::string> addresses;
+};
+
+bool can_meet(const Card& other) {
+  const auto channel = shm::Channel::connect(other.socket);
+  return channel && channel->peer_is_same_user();
+}
+
+bool is_crowded(std::span<const Card> cards, const Card& mine) {
+  host::CpuSet cpus;
+  std::size_t ranks = 0;
+  for (const Card& card : cards) {
+    if (card.kernel != mine.kernel) continue;
+    cpus |= host::CpuSet(card.cpus);
+    ++ranks;
+  }
+  return ranks > cpus.count();
+}
+
+// Host names often resolve to loopback, and docker bridges have the same address on every machine.
+// So the choice follows routes: to the store, to where the others reach the store from, to a subnet
+// that another node is on, and last to any of its addresses.
+Interface choose_interface(const std::vector<Interface>& candidates, const Card& mine,
+                           const std::vector<const Card*>& remote) {
+  std::vector<std::string> sources{mine.anchor};
+  const auto add_route = [&](const std::string& to) {
+    sources.push_back(host::source_towards(to).value_or(""));
+  };
+  const auto anchored = std::ranges::find_if(remote, [](auto* card) { return !card->anchor.empty(); });
+  if (anchored != remote.end()) add_route((*anchored)->anchor);
+
+  std::vector<std::string> theirs = remote.front()->addresses;
+  std::erase_if(theirs, [&](auto& address) { return std::ranges::count(mine.addresses, address); });
+  for (const Interface& one : candidates) {
+    if (std::ranges::any_of(theirs, [&](auto& address) { return one.is_beside(address); })) {
+      sources.push_back(one.address);
+    }
+  }
+  std::ranges::for_each(theirs, add_route);
+
+  for (const std::string& source : sources) {
+    const auto found = std::ranges::find(candidates, source, &Interface::address);
+    if (found != candidates.end()) return *found;
+  }
+  return candidates.front();
+}
+
+}  // namespace
+
+Census take_census(Forum& forum, int rank, int label,
+                   const std::optional<std::string>& store_host) {
+  Card mine{fmt::format("shoal-{:016x}", random_id()), label, host::kernel_id(),
+            host::allowed_cpus().to_string(), "", {}};
+  mine.cpus.erase(0, mine.cpus.find('1'));
+  const std::vector<Interface> all = host::interfaces();
+  const std::string source = store_host ? host::source_towards(*store_host).value_or("") : "";
+  for (const Interface& one : all) {
+    if (one.is_loopback) continue;
+    mine.addresses.push_back(one.address);
+    if (one.address == source) mine.anchor = source;
+  }
+
+  const shm::Listener listener(mine.socket);
+  std::vector<Card> cards;
+  for (const std::string& packed : forum.share(mine.packed())) cards.push_back(Card::from(packed));
+  const auto lower = std::span(cards).first(rank);
+  const auto leader = std::ranges::find_if(
+      lower, [&](const Card& card) { return card.label == label && can_meet(card); });
+  const bool shares_loopback = shm::Channel::connect(cards[0].socket).has_value();
+
+  Census census;
+  census.crowded = is_crowded(cards, mine);
+  bool all_share_loopback = true;
+  const std::string answer = (shares_loopback ? "y" : "n") + std::to_string(leader - lower.begin());
+  for (const std::string& of_rank : forum.share(answer)) {
+    all_share_loopback &= of_rank.starts_with('y');
+    census.leaders.push_back(std::stoi(of_rank.substr(1)));
+  }
+
+  std::vector<const Card*> remote;
+  for (std::size_t other = 0; other < cards.size(); ++other) {
+    if (census.leaders[other] != census.leaders[rank]) remote.push_back(&cards[other]);
+  }
+  if (remote.empty()) return census;
+  std::ranges::stable_partition(remote, [&](auto* card) { return card->addresses != mine.addresses; });
+
+  const auto wanted = list_setting("SHOAL_INTERFACES");
+  std::vector<Interface> candidates = host::pick_interfaces(all, wanted);
+  const auto loopback = std::ranges::find(candidates, true, &Interface::is_loopback);
+  if (all_share_loopback && loopback != candidates.end()) {
+    census.interface = *loopback;
+    return census;
+  }
+  std::erase_if(candidates, [](const Interface& one) { return one.is_loopback; });
+  if (candidates.empty()) {
+    fail(ErrorKind::system, "rank {} has no interface{} that can lead to another node. {} has {}.",
+         rank, wanted.empty() ? "" : " in SHOAL_INTERFACES", host::host_name(), describe(all));
+  }
+  census.interface = choose_interface(candidates, mine, remote);
+  return census;
+}
+
+int split_label(int rank, int size) {
+  std::vector<int> numbers;
+  const auto items = list_setting("SHOAL_SPLIT");
+  for (const std::string& item : items) {
+    int number = -1;
+    const auto [end, error] = std::from_chars(item.data(), item.data() + item.size(), number);
+    if (error != std::errc() || *end != '\0' || number < (items.size() == 1 ? 1 : 0)) {
+      fail(ErrorKind::invalid_argument,
+           "SHOAL_SPLIT is \"{}\", but must be a number of nodes, or each rank's node as in 0,0,1",
+           setting("SHOAL_SPLIT").value_or(""));
+    }
+    numbers.push_back(number);
+  }
+  if (numbers.empty()) return 0;
+  if (numbers.size() > 1) return numbers[rank % numbers.size()];
+  return static_cast<int>(std::int64_t{rank} * numbers[0] / size);
+}
+
+}  // namespace shoal

@@ -1,0 +1,197 @@
+#include "transport/formation.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/log.h"
+#include "base/process.h"
+#include "host/rdma.h"
+#include "transport/census.h"
+#include "transport/store_forum.h"
+#include "transport/ucx/library.h"
+
+namespace shoal {
+namespace {
+
+// A firewall that drops packets should not cost the group's whole timeout.
+constexpr Milliseconds longest_connect{20'000};
+
+std::unique_ptr<shm::Node> meet_node(const Formation& formation, Forum& forum,
+                                     std::span<const int> labels, bool crowded) {
+  const shm::Rendezvous& all = formation.rendezvous;
+  Roster roster(all.group_name, all.rank, labels, formation.outer_ranks);
+  const auto members = roster.members(roster.node());
+  const auto patrol = [&](bool is_ready) {
+    if (!is_ready) forum.check_for_errors();
+    all.patrol(is_ready);
+  };
+  auto met = shm::meet({roster.local_rank(all.rank),
+                        static_cast<int>(members.size()), all.group_name, all.timeout,
+                        all.crowded || crowded, 0, members, patrol}, forum.store_for_node(members[0]));
+  if (!met.membership) {
+    fail(ErrorKind::system, "ranks {} of group \"{}\" can no longer share memory",
+         fmt::join(members, ", "), all.group_name);
+  }
+  return std::make_unique<shm::Node>(std::move(*met.membership), std::move(roster));
+}
+
+// Gives all ranks a network on their routes, or none of them. Returns the lowest rank's problem,
+// the same on all, or nothing.
+std::string connect(const Formation& formation, Forum& forum, Transports& transports,
+                    const std::function<const ucx::Context&()>& context) {
+  shm::Node& node = *transports.node;
+  std::unique_ptr<Network> network;
+  std::string problem;
+  try {
+    network = std::make_unique<Network>(node, context());
+  } catch (const Error& error) {
+    problem = fmt::format("on {} ({}), {}", node.name_of(node.rank()), host::host_name(),
+                          error.message());
+  }
+  std::vector<Contact> contacts;
+  for (const std::string& packed :
+       forum.share(pack({problem, network ? network->address() : "", transports.place}))) {
+    const auto field = unpack(packed);
+    if (!field.at(0).empty()) return field.at(0);
+    contacts.push_back({field.at(1), field.at(2)});
+  }
+
+  const auto last_call = [&node, find = formation.last_call](int rank) { return find(node, rank); };
+  problem = network->join(std::move(contacts), last_call,
+                          std::min(formation.rendezvous.timeout / 2, longest_connect),
+                          [&] {
+    forum.check_for_errors();
+    formation.rendezvous.patrol(false);
+  });
+  for (const std::string& of_rank : forum.share(problem)) {
+    if (!of_rank.empty()) return of_rank;
+  }
+  network->start();
+  transports.network = std::move(network);
+  return "";
+}
+
+const ucx::Context& rdma_context(const host::RdmaChoice& rdma) {
+  if (!rdma.has_hardware) fail(ErrorKind::system, "there is no RDMA device");
+  if (!rdma.problem.empty()) throw Error(ErrorKind::system, rdma.problem);
+  const std::string ports = fmt::format("{}", fmt::join(rdma.ports, ","));
+  std::string reason = "UCX offers no RDMA transport";
+  try {
+    const ucx::Context& context = ucx::Context::get({true, ports});
+    if (context.has_rdma()) return context;
+  } catch (const Error& error) {
+    reason = error.message();
+  }
+  for (const char* name : {"UCX_TLS", "UCX_NET_DEVICES"}) {
+    if (const auto value = setting(name)) reason += fmt::format(", with {}={}", name, *value);
+  }
+  fail(ErrorKind::system, "{} cannot be used ({}). `shoal doctor` shows what UCX has.", ports,
+       reason);
+}
+
+// Once in a process, however many groups it forms.
+void warn_of_fallback(const std::string& problem) {
+  struct Warned {
+    std::atomic<bool> already = false;
+  };
+  if (per_process<Warned>().already.exchange(true)) return;
+  warn(fmt::format("this job has RDMA hardware but uses TCP, which is much slower: {}\n"
+                   "SHOAL_REQUIRE_RDMA=1 makes this an error.",
+                   problem));
+}
+
+// RDMA if every rank can use it, and otherwise TCP on all.
+void connect_best(const Formation& formation, Forum& forum, Transports& transports,
+                  const host::Interface& interface) {
+  const shm::Rendezvous& all = formation.rendezvous;
+  const host::RdmaChoice rdma = host::choose_rdma();
+  const std::string mine = {rdma.has_hardware ? 'y' : 'n',
+                            flag_setting("SHOAL_REQUIRE_RDMA") ? 'y' : 'n'};
+  const auto answers = forum.share(mine);
+  const auto any = [&](int question) {
+    return std::ranges::any_of(answers, [&](auto& answer) { return answer.at(question) == 'y'; });
+  };
+  const bool has_hardware = any(0);
+  const bool is_required = any(1);
+
+  if (has_hardware || is_required) {
+    transports.place = fmt::format("{}, {}", host::host_name(), fmt::join(rdma.ports, ","));
+    const std::string problem =
+        connect(formation, forum, transports, [&]() -> auto& { return rdma_context(rdma); });
+    if (problem.empty()) return inform(fmt::format("rank {} uses {}", all.rank, rdma.description));
+    if (is_required) {
+      fail(ErrorKind::system, "SHOAL_REQUIRE_RDMA is set, but {}", problem);
+    }
+    // A sub-group's trouble is that of the job, whose rank 0 has spoken.
+    if (all.rank == 0 && formation.outer_ranks.empty()) warn_of_fallback(problem);
+  }
+
+  const auto devices = setting("UCX_NET_DEVICES");
+  transports.place =
+      devices ? fmt::format("{}, UCX_NET_DEVICES={}", host::host_name(), *devices)
+              : fmt::format("{}, {} on {}", host::host_name(), interface.address, interface.name);
+  const std::string problem = connect(formation, forum, transports, [&]() -> auto& {
+    return ucx::Context::get({false, interface.name});
+  });
+  if (!problem.empty()) {
+    fail(ErrorKind::system,
+         "group \"{}\" cannot connect its nodes: {}\nSHOAL_INTERFACES picks the interface, and "
+         "firewalls must let the nodes reach each other on any port.",
+         all.group_name, problem);
+  }
+  inform(fmt::format("rank {} uses TCP ({})", all.rank, transports.place));
+}
+
+Transports form_across_nodes(const Formation& formation, StoreForum& forum, Store& store) {
+  const shm::Rendezvous& all = formation.rendezvous;
+  try {
+    const Census census = take_census(forum, all.rank, all.label, store.host());
+    Transports transports{meet_node(formation, forum, census.leaders, census.crowded), {}, ""};
+    if (transports.node->roster().nodes() > 1) {
+      connect_best(formation, forum, transports, census.interface);
+    }
+    forum.adjourn();
+    return transports;
+  } catch (const Error& error) {
+    forum.abandon(error);
+    throw;
+  }
+}
+
+}  // namespace
+
+Transports form_transports(const Formation& formation, Store& store) {
+  const shm::Rendezvous& all = formation.rendezvous;
+  while (true) {
+    auto met = shm::meet(all, store);
+    if (met.membership) {
+      Roster roster(all.group_name, all.rank, std::vector<int>(all.size), formation.outer_ranks);
+      return {std::make_unique<shm::Node>(std::move(*met.membership), std::move(roster)), {}, ""};
+    }
+    try {
+      StoreForum forum(all, store, met.census);
+      return form_across_nodes(formation, forum, store);
+    } catch (const StoreForum::Stale&) {
+      continue;
+    }
+  }
+}
+
+Transports derive_transports(const Formation& formation, Forum& forum, const Transports& parent,
+                             std::span<const int> ranks_in_parent) {
+  std::vector<int> labels;
+  for (const int rank : ranks_in_parent) labels.push_back(parent.node->roster().node_of(rank));
+  Transports transports{meet_node(formation, forum, labels, false), {}, parent.place};
+  if (transports.node->roster().nodes() == 1) return transports;
+  const std::string problem = connect(formation, forum, transports,
+                                      [&]() -> auto& { return parent.network->context(); });
+  if (!problem.empty()) {
+    fail(ErrorKind::system, "group \"{}\" cannot connect its nodes: {}",
+         formation.rendezvous.group_name, problem);
+  }
+  return transports;
+}
+
+}  // namespace shoal

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "transport/forum.h"
+#include "transport/network.h"
+
+namespace shoal {
+
+// A rank's ways to the others in its group.
+struct Transports {
+  std::unique_ptr<shm::Node> node;
+  std::unique_ptr<Network> network;  // Null if the group has one node.
+  std::string place;                 // How its peers' messages describe this rank's address.
+};
+
+struct Formation {
+  shm::Rendezvous rendezvous;
+  std::vector<int> outer_ranks;
+  std::function<LastCall(const shm::Node&, int)> last_call;
+};
+
+// Finds the other ranks through the store. A group on one node needs one value from it, and no UCX.
+Transports form_transports(const Formation& formation, Store& store);
+
+// How many times derive_transports() calls Forum::share(), at most.
+inline constexpr int shares_to_derive = 2;
+
+// For a group made from members of another, whose nodes and route it keeps.
+Transports derive_transports(const Formation& formation, Forum& forum, const Transports& parent,
+                             std::span<const int> ranks_in_parent);
+
+}  // namespace shoal

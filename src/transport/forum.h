@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "base/clock.h"
+#include "shoal/store.h"
+
+namespace shoal {
+
+// Where the ranks of a group talk while it forms.
+class Forum {
+ public:
+  virtual ~Forum() = default;
+
+  // Every rank's `mine`, by rank.
+  virtual std::vector<std::string> share(const std::string& mine) = 0;
+
+  // For the meeting of one node's ranks, the lowest of which is `leader`.
+  virtual Store& store_for_node(int leader) = 0;
+
+  // Throws if another rank has given up.
+  virtual void check_for_errors() {}
+};
+
+// Several strings as one, and back.
+std::string pack(const std::vector<std::string>& items);
+std::vector<std::string> unpack(std::string_view packed);
+
+}  // namespace shoal

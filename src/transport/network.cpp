@@ -1,0 +1,321 @@
+#include "transport/network.h"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include <array>
+
+#include "base/fail.h"
+#include "transport/links.h"
+#include "transport/shm/channel.h"
+
+namespace shoal {
+
+using namespace std::chrono_literals;
+
+struct Network::Open {
+  explicit Open(const ucx::Context& context) : worker(context) {}
+
+  [[nodiscard]] std::uint64_t tag(int sender, int channel) const {
+    return links->token() ^ (static_cast<std::uint64_t>(sender) << 8 | channel);
+  }
+
+  ucx::Worker worker;
+  std::optional<Links> links;  // From join() on.
+};
+
+template <class T, class Body>
+T Network::if_open(T otherwise, const Body& body) {
+  const std::lock_guard lock(mutex_);
+  return open_ ? body(*open_) : otherwise;
+}
+
+template <class Body>
+void Network::if_open(const Body& body) {
+  const std::lock_guard lock(mutex_);
+  if (open_) body(*open_);
+}
+
+class Network::LetterPipe final : public Pipe {
+ public:
+  LetterPipe(Network& network, int peer) : network_(network), peer_(peer) {}
+
+  [[nodiscard]] std::size_t longest_payload() const override { return 256 * kib; }
+
+  bool write(std::span<const std::byte> header, std::span<const std::byte> payload) override {
+    constexpr std::size_t most_unsent = 4;
+    return network_.if_open(false, [&](Open& open) {
+      if (open.worker.unsent_notes(peer_) >= most_unsent) return false;
+      open.links->send_letter(peer_, header, payload);
+      network_.traffic_.bytes_sent += header.size() + payload.size();
+      ++network_.traffic_.messages_sent;
+      if (open.worker.has_unsent_notes()) network_.summon_watchdog();
+      return true;
+    });
+  }
+
+  bool open_next() override {
+    letter_ = network_.if_open(std::optional<ucx::Bytes>(),
+                               [&](Open& open) { return open.links->take_letter(peer_); });
+    if (letter_) unread_ = std::span(*letter_).subspan(Links::letter_offset);
+    return letter_.has_value();
+  }
+
+  void read(std::span<std::byte> to) override {
+    kernels::copy(to.data(), unread_.data(), to.size());
+    unread_ = unread_.subspan(to.size());
+  }
+
+  void release() override { letter_.reset(); }
+  void alert_peer() override {}
+
+ private:
+  Network& network_;
+  int peer_;
+  std::optional<ucx::Bytes> letter_;
+  std::span<const std::byte> unread_;
+};
+
+Network::Relief::Relief(Network* network) : network_(network) {
+  if (network_ == nullptr) return;
+  const std::lock_guard lock(network_->mutex_);
+  ++network_->sleepers_;
+  network_->summon_watchdog();
+}
+
+Network::Relief::~Relief() {
+  if (network_ == nullptr) return;
+  const std::lock_guard lock(network_->mutex_);
+  --network_->sleepers_;
+}
+
+Network::Network(shm::Node& node, const ucx::Context& context)
+    : node_(node),
+      context_(context),
+      summons_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      open_(std::make_unique<Open>(context)) {
+  if (!summons_) fail_system("make an event descriptor");
+}
+
+Network::~Network() {
+  shut_down();
+}
+
+std::string Network::address() {
+  return if_open(std::string(), [](Open& open) { return open.worker.address(); });
+}
+
+std::string Network::join(std::vector<Contact> contacts, std::function<LastCall(int)> last_call,
+                          Milliseconds patience, const std::function<void()>& patrol) {
+  const Roster& roster = node_.roster();
+  std::set<int> awaited;
+  for (int steps = 1; steps < roster.nodes() && node_.rank() == 0; steps *= 2) {
+    awaited.insert({roster.leader(roster.node_at(steps)), roster.leader(roster.node_at(-steps))});
+  }
+  if_open([&](Open& open) {
+    open.links.emplace(node_, open.worker, std::move(contacts), std::move(last_call));
+    for (const int peer : awaited) open.links->open(peer);
+  });
+  node_.beat();
+  watchdog_ = std::thread([this] { watch(); });
+
+  const Relief relief(this);
+  std::string problem;
+  const auto deadline = deadline_after(patience);
+  const auto is_settled = [&] {
+    node_.throw_if_failed();
+    return if_open(true, [&](Open& open) {
+      std::erase_if(awaited, [&](int peer) { return open.links->has_answered(peer); });
+      for (const int peer : awaited) {
+        if (!open.links->is_broken(peer) && Clock::now() < deadline) continue;
+        problem = open.links->describe_unreachable(peer);
+        return true;
+      }
+      return awaited.empty();
+    });
+  };
+  while (!node_.mail_bell().sleep_unless(is_settled, patrol_interval)) patrol();
+  return problem;
+}
+
+void Network::shut_down() {
+  const std::lock_guard joining(watchdog_mutex_);
+  if_open([&](Open&) { must_close_ = true; });
+  eventfd_write(summons_.get(), 1);
+  if (watchdog_.joinable()) watchdog_.join();
+}
+
+std::span<std::byte> Network::staging(std::size_t bytes) {
+  if (staging_.size() < bytes) {
+    shm::Mapping larger = shm::Mapping::anonymous(bytes);
+    if_open([&](Open& open) { open.worker.pin({larger.data(), bytes}); });
+    staging_ = std::move(larger);
+  }
+  return {staging_.data(), bytes};
+}
+
+void Network::send(int batch, int peer, int channel, std::span<const std::byte> data,
+                   bool acknowledged) {
+  if_open([&](Open& open) {
+    open.links->open(peer);
+    open.worker.send(batch, peer, open.tag(node_.roster().rank(), channel), data, acknowledged);
+    has_transfers_.store(open.worker.transfers() != 0, std::memory_order_relaxed);
+    traffic_.bytes_sent += data.size();
+    ++traffic_.messages_sent;
+  });
+}
+
+void Network::receive(int batch, int peer, int channel, std::span<std::byte> room) {
+  if_open([&](Open& open) {
+    open.links->open(peer);
+    open.worker.receive(batch, peer, open.tag(peer, channel), room);
+    has_transfers_.store(open.worker.transfers() != 0, std::memory_order_relaxed);
+  });
+}
+
+// Needs the lock and an open network.
+bool Network::advance() {
+  if (!open_->worker.progress()) return false;
+  open_->links->read();
+  node_.mail_bell().ring();
+  return true;
+}
+
+Network::Status Network::poll(int batch) {
+  return if_open(Status::waiting, [&](Open& open) {
+    was_polled_ = true;
+    if (!open.worker.is_done(batch)) {
+      if (!advance()) return Status::waiting;
+      if (!open.worker.is_done(batch)) return Status::moving;
+    }
+    has_transfers_.store(open.worker.transfers() != 0, std::memory_order_relaxed);
+    return Status::done;
+  });
+}
+
+bool Network::progress() {
+  return if_open(false, [&](Open&) {
+    was_polled_ = true;
+    return advance();
+  });
+}
+
+// Needs the lock.
+void Network::summon_watchdog() {
+  if (!std::exchange(is_watching_, true)) eventfd_write(summons_.get(), 1);
+}
+
+// While callers poll, the watchdog stays away from the network: each packet would wake it, and
+// take a core from the caller that is waiting for that packet.
+void Network::watch() {
+  pthread_setname_np(pthread_self(), "shoal-network");
+  std::unique_lock lock(mutex_);
+  for (PatrolClock clock; !must_close_ && !node_.has_failed();) {
+    const bool moved = advance();
+    if (clock.is_due()) {
+      node_.beat();
+      open_->links->ping();
+      if (is_started_) open_->links->patrol();
+    }
+    if (node_.has_failed()) break;
+    is_watching_ = sleepers_ != 0 || node_.is_crowded() || open_->worker.has_unsent_notes() ||
+                   !std::exchange(was_polled_, false);
+    await_event(is_watching_, is_watching_ && moved ? 0ms : patrol_interval, lock);
+  }
+  close_links();
+  node_.mail_bell().ring();
+}
+
+void Network::await_event(bool of_network, Milliseconds limit, std::unique_lock<std::mutex>& lock) {
+  if (of_network && limit != 0ms && !open_->worker.arm()) limit = 0ms;
+  const std::array descriptors{summons_.get(), of_network ? open_->worker.descriptor() : -1};
+  lock.unlock();
+  if (limit != 0ms) {
+    shm::await_input(descriptors, limit);
+    eventfd_t count = 0;
+    eventfd_read(summons_.get(), &count);
+  }
+  lock.lock();
+}
+
+// A farewell proves that the peer has all that we sent, which closing a socket might discard.
+void Network::close_links() {
+  const auto deadline = deadline_after(node_.has_failed() || !is_started_ ? 500ms : 10s);
+  while (!open_->links->take_leave() && Clock::now() < deadline) {
+    node_.beat();
+    if (!advance() && open_->worker.arm()) {
+      shm::await_input(std::array{open_->worker.descriptor()}, 10ms);
+    }
+  }
+  traffic_.connections = open_->links->count();
+  open_.reset();
+}
+
+std::optional<Error> Network::find_absence(int batch, std::uint64_t number,
+                                           const std::string& call) {
+  std::optional<Error> absence;
+  if_open([&](Open& open) {
+    for (const int peer : open.worker.peers_in(batch)) {
+      if (!absence) absence = open.links->find_absence(peer, number, call);
+    }
+  });
+  return absence;
+}
+
+void Network::time_out(std::uint64_t number, const std::string& headline,
+                       const std::vector<int>& suspects) {
+  if_open([&](Open& open) { open.links->inquire(number, headline); });
+  const Relief relief(this);
+  // Long enough for a link that went silent just now to count as such.
+  const auto deadline = deadline_after(2s);
+  while (!node_.has_failed() && Clock::now() < deadline) {
+    node_.mail_bell().sleep_unless([&] { return node_.has_failed(); }, patrol_interval);
+  }
+  std::string text = headline;
+  for (const int rank : std::set(suspects.begin(), suspects.end())) {
+    text += fmt::format("\n  {}: it is in the call, but too slow", node_.roster().name_of(rank));
+  }
+  node_.raise({ErrorKind::timeout, text});
+}
+
+std::vector<int> Network::peers_in(int batch) {
+  return if_open(std::vector<int>(), [&](Open& open) { return open.worker.peers_in(batch); });
+}
+
+bool Network::is_gone(int peer) {
+  return if_open(false, [&](Open& open) { return open.links->is_gone(peer); });
+}
+
+std::string Network::describe_last_call(int peer) {
+  return if_open(LastCall().text, [&](Open& open) { return open.links->last_call(peer).text; });
+}
+
+std::string Network::transport_to(int peer) {
+  return if_open(std::string("none"), [&](Open& open) {
+    open.links->open(peer);
+    return open.worker.transport_to(peer);
+  });
+}
+
+std::unique_ptr<Pipe> Network::pipe_to(int peer) {
+  return std::make_unique<LetterPipe>(*this, peer);
+}
+
+std::vector<int> Network::writers() {
+  return if_open(std::vector<int>(), [](Open& open) {
+    return std::vector(open.links->writers().begin(), open.links->writers().end());
+  });
+}
+
+void Network::count_round() {
+  const std::lock_guard lock(mutex_);
+  ++traffic_.rounds;
+}
+
+Traffic Network::traffic() {
+  const std::lock_guard lock(mutex_);
+  if (open_) traffic_.connections = open_->links->count();
+  return traffic_;
+}
+
+}  // namespace shoal

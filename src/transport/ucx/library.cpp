@@ -1,0 +1,180 @@
+#include "transport/ucx/library.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <sstream>
+
+#include "base/fail.h"
+#include "base/process.h"
+#include "base/settings.h"
+
+namespace shoal::ucx {
+namespace {
+
+using Variables = std::vector<std::pair<const char*, std::string>>;
+
+// Sets the variables that the user has not, for as long as it lives. The environment is the one way
+// to configure UCX's transports that all of its versions share.
+class Defaults {
+ public:
+  explicit Defaults(const Variables& variables) : lock_(per_process<Lock>().mutex) {
+    for (const auto& [name, value] : variables) {
+      if (std::getenv(name) != nullptr) continue;
+      setenv(name, value.c_str(), 0);
+      added_.push_back(name);
+    }
+  }
+  Defaults(const Defaults&) = delete;
+  Defaults& operator=(const Defaults&) = delete;
+  ~Defaults() {
+    for (const char* name : added_) unsetenv(name);
+  }
+
+ private:
+  struct Lock {
+    std::mutex mutex;
+  };
+
+  std::lock_guard<std::mutex> lock_;
+  std::vector<const char*> added_;
+};
+
+Variables variables_for(const Route& route) {
+  Variables variables{{"UCX_TLS", route.rdma ? "ib" : "tcp"},
+                      {"UCX_NET_DEVICES", route.devices},
+                      {"UCX_MEMTYPE_CACHE", "n"},
+                      // Otherwise a host that drops packets blocks the caller for minutes.
+                      {"UCX_TCP_CONN_NB", "y"},
+                      // A chunk and its header in one system call. The default is 8 KiB.
+                      {"UCX_TCP_TX_SEG_SIZE", "257K"},
+                      {"UCX_TCP_RX_SEG_SIZE", "257K"}};
+  // Over TCP, a rendezvous adds a round trip and saves no copy.
+  if (!route.rdma) variables.emplace_back("UCX_RNDV_THRESH", "inf");
+  return variables;
+}
+
+Library load() {
+  // Left alone, UCX takes over the handlers of SIGSEGV and SIGHUP, and logs to standard output.
+  const Defaults defaults({{"UCX_ERROR_SIGNALS", ""},
+                           {"UCX_DEBUG_SIGNO", "0"},
+                           {"UCX_LOG_FILE", "stderr"},
+                           {"UCX_LOG_LEVEL", "error"}});
+  const std::string name = setting("SHOAL_UCX_LIBRARY").value_or("libucp.so.0");
+  void* handle = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr) {
+    fail(ErrorKind::system,
+         "a group that spans nodes needs UCX, which cannot be loaded: {}. Install it (libucx0 on "
+         "Debian and Ubuntu, ucx on conda-forge), or set SHOAL_UCX_LIBRARY to its libucp.so.0.",
+         dlerror());
+  }
+  const auto find = [&](const char* symbol) {
+    void* found = dlsym(handle, symbol);
+    if (found == nullptr) {
+      fail(ErrorKind::system, "{} has no {}. Shoal needs UCX 1.13 or later.", name, symbol);
+    }
+    return found;
+  };
+  Library library{};
+#define SHOAL_FIND(name) library.name = reinterpret_cast<decltype(library.name)>(find(#name));
+  SHOAL_UCX_FUNCTIONS(SHOAL_FIND)
+#undef SHOAL_FIND
+  return library;
+}
+
+ucp_context_h start(const Variables& variables) {
+  const Library& api = Library::get();
+  const Defaults defaults(variables);
+  ucp_config_t* config = nullptr;
+  api.check(api.ucp_config_read(nullptr, nullptr, &config), "read its UCX_* variables");
+  ucp_params_t params{};
+  params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+  params.features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
+  params.mt_workers_shared = 1;
+  ucp_context_h context = nullptr;
+  const ucs_status_t status =
+      api.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &params, config, &context);
+  api.ucp_config_release(config);
+  api.check(status, "start");
+  return context;
+}
+
+// From lines such as "#      resource 1  :  md 1  dev 1  flags -- tcp/eth0".
+std::vector<std::string> resources_of(ucp_context_h context) {
+  std::istringstream text(
+      printed([&](FILE* file) { Library::get().ucp_context_print_info(context, file); }));
+  std::vector<std::string> resources;
+  for (std::string line; std::getline(text, line);) {
+    if (line.find(" resource ") == std::string::npos) continue;
+    resources.push_back(line.substr(line.rfind(' ') + 1));
+  }
+  return resources;
+}
+
+bool is_rdma(const std::string& resource) {
+  return std::ranges::any_of(std::array{"rc_", "dc_", "ud_", "srd"},
+                             [&](const char* prefix) { return resource.starts_with(prefix); });
+}
+
+}  // namespace
+
+const Library& Library::get() {
+  static const Library library = load();
+  return library;
+}
+
+void Library::check(ucs_status_t status, const char* action) const {
+  if (status != UCS_OK) fail(ErrorKind::system, "UCX cannot {}: {}", action, ucs_status_string(status));
+}
+
+std::string printed(const std::function<void(FILE*)>& print) {
+  char* data = nullptr;
+  std::size_t size = 0;
+  FILE* file = open_memstream(&data, &size);
+  if (file == nullptr) fail_system("open a stream in memory");
+  print(file);
+  std::fclose(file);
+  const std::unique_ptr<char, decltype(&std::free)> owner(data, std::free);
+  return {data, size};
+}
+
+Context& Context::get(const Route& route) {
+  struct Contexts {
+    std::mutex mutex;
+    std::map<Route, Context> by_route;
+  };
+  auto& contexts = per_process<Contexts>();
+  const std::lock_guard lock(contexts.mutex);
+  return contexts.by_route.try_emplace(route, route).first->second;
+}
+
+Context::Context(const Route& route)
+    : route_(route),
+      handle_(start(variables_for(route))),
+      has_rdma_(std::ranges::any_of(resources_of(handle_), is_rdma)) {}
+
+ucp_worker_h Context::make_worker() const {
+  const Library& api = Library::get();
+  const Defaults defaults(variables_for(route_));
+  ucp_worker_params_t params{};
+  params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+  params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
+  ucp_worker_h worker = nullptr;
+  api.check(api.ucp_worker_create(handle_, &params, &worker), "open its devices");
+  return worker;
+}
+
+Facts survey() {
+  const Library& api = Library::get();
+  Dl_info where{};
+  dladdr(reinterpret_cast<void*>(api.ucp_cleanup), &where);
+  ucp_context_h context = start({});
+  Facts facts{api.ucp_get_version_string(), where.dli_fname, resources_of(context)};
+  api.ucp_cleanup(context);
+  return facts;
+}
+
+}  // namespace shoal::ucx
