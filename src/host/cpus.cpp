@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <sstream>
 #include <string>
 
 #include "base/fail.h"
@@ -34,6 +35,17 @@ CpuSet allowed_cpus() {
   if (sched_getaffinity(0, sizeof mask, mask.data()) != 0) fail_system("read the CPU affinity");
   for (std::size_t cpu = 0; cpu < cpus.size(); ++cpu) {
     cpus[cpu] = CPU_ISSET_S(cpu, sizeof mask, mask.data());
+  }
+  return cpus;
+}
+
+CpuSet parse_cpu_list(const std::string& text) {
+  CpuSet cpus;
+  std::istringstream list(text);
+  for (std::size_t first = 0; list >> first; list.ignore()) {
+    std::size_t last = first;
+    if (list.peek() == '-') list.ignore() >> last;
+    for (std::size_t cpu = first; cpu <= last && cpu < cpus.size(); ++cpu) cpus.set(cpu);
   }
   return cpus;
 }
