@@ -11,6 +11,14 @@ foreach(layer host kernels transport collectives sharding)
   set_tests_properties(${layer} PROPERTIES TIMEOUT 900)
 endforeach()
 
+# The same tests again, with the ranks dealt to uneven nodes that are joined by UCX.
+foreach(layer collectives sharding)
+  add_test(NAME ${layer}-across-nodes COMMAND ${layer}_test
+    --gtest_filter=-Sizes.Counts*:Sizes.ManyRanks:LongCalls.*:*Cluster*:*OnProcesses*)
+  set_tests_properties(${layer}-across-nodes PROPERTIES
+    TIMEOUT 900 ENVIRONMENT SHOAL_SPLIT=0,1,0,2,1,0,3,0,2)
+endforeach()
+
 # The kernels start no threads.
 if(SHOAL_SANITIZE STREQUAL "thread")
   set_target_properties(kernels_test PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -103,7 +103,7 @@ Census take_census(Forum& forum, int rank, int label,
   Census census;
   census.crowded = is_crowded(cards, mine);
   bool all_share_loopback = true;
-  const std::string answer = (shares_loopback ? "y" : "n") + std::to_string(leader - lower.begin());
+  const std::string answer = fmt::format("{}{}", shares_loopback ? "y" : "n", leader - lower.begin());
   for (const std::string& of_rank : forum.share(answer)) {
     all_share_loopback &= of_rank.starts_with('y');
     census.leaders.push_back(std::stoi(of_rank.substr(1)));

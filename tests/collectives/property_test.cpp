@@ -52,7 +52,7 @@ enum class Placement { apart, in_place, same_start, shifted };
 
 class RandomCall {
  public:
-  RandomCall(Communicator& comm, std::uint64_t seed)
+  RandomCall(Communicator& comm, std::uint64_t seed, bool is_long = false)
       : comm_(comm), me_(comm.rank()), size_(comm.size()), seed_(seed), random_(seed) {
     kind_ = static_cast<Kind>(pick(8));
     reduces_ = kind_ == Kind::all_reduce || kind_ == Kind::reduce || kind_ == Kind::reduce_scatter;
@@ -65,8 +65,8 @@ class RandomCall {
     placement_ = kind_ == Kind::broadcast ? Placement::in_place : static_cast<Placement>(pick(4));
     const int sharing = pick(4);  // None, some, or (twice as often) all.
     shared_ = sharing > 1 || (sharing == 1 && (random_() >> me_ & 1) != 0);
-    const std::size_t most =
-        (kind_ <= Kind::broadcast ? 700'000 : 700'000 / size_) >> (2 * pick(9));
+    const std::size_t whole = is_long ? 12'000'000 : 700'000 >> (2 * pick(9));
+    const std::size_t most = kind_ <= Kind::broadcast ? whole : whole / size_;
     const std::size_t even = random_() % (most / size_of(type_) + 2);
     for (int i = 0; i < size_ * size_; ++i) {
       counts_.push_back(!uneven_ ? even : pick(4) == 0 ? 0 : random_() % (even + 1));
@@ -133,10 +133,32 @@ class RandomCall {
       pieces.push_back(piece(from, me_));
       factors.push_back(factor(from));
     }
-    if (reduces_) return reference_reduce(type_, op_, pieces, factors);
+    if (reduces_) return reduce_by_node(pieces, factors);
     Bytes output;
     for (const Bytes& bytes : pieces) output.insert(output.end(), bytes.begin(), bytes.end());
     return output;
+  }
+
+  [[nodiscard]] Bytes reduce_by_node(const std::vector<Bytes>& pieces,
+                                     const std::vector<double>& factors) const {
+    const bool is_mean = op_ == ReduceOp::avg;
+    if (comm_.nodes() == 1 || (is_mean && !reference::is_floating(type_))) {
+      return reference_reduce(type_, op_, pieces, factors);
+    }
+    std::vector<Bytes> parts;
+    for (int node = 0; node < comm_.nodes(); ++node) {
+      std::vector<Bytes> its_pieces;
+      std::vector<double> its_factors;
+      for (int rank = 0; rank < size_; ++rank) {
+        if (comm_.node_of(rank) != node) continue;
+        its_pieces.push_back(pieces[rank]);
+        its_factors.push_back(factors[rank]);
+      }
+      parts.push_back(reference_reduce(type_, is_mean ? ReduceOp::sum : op_, its_pieces, its_factors));
+    }
+    // With zeros added, the mean has the right divisor.
+    if (is_mean) parts.resize(size_, Bytes(parts[0].size()));
+    return reference_reduce(type_, op_ == ReduceOp::premul_sum ? ReduceOp::sum : op_, parts, {});
   }
 
   // Where the input and the output start, in one array.
@@ -204,7 +226,7 @@ class RandomCall {
 
 RankBody random_calls(std::uint64_t first_seed) {
   return [first_seed](Communicator& comm) {
-    const int calls = 100 + 1200 / comm.size() / comm.size();
+    const int calls = (100 + 1200 / comm.size() / comm.size()) / (comm.nodes() > 1 ? 2 : 1);
     for (int i = 0; i < calls && !::testing::Test::HasFailure(); ++i) {
       RandomCall(comm, first_seed + comm.size() * 10'000L + i).check();
     }
@@ -225,6 +247,16 @@ TEST_P(EveryCollective, MatchesTheReferenceOnProcesses) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Ranks, EveryCollective, ::testing::Range(1, 10));
+
+// Enough chunks that every slot and batch of the pipeline is used again.
+TEST(LongCalls, MatchTheReferenceAcrossNodes) {
+  for (const auto& [layout, size] : {std::pair("2", 2), std::pair("0,1,1,2", 4)}) {
+    const Setting split("SHOAL_SPLIT", layout);
+    run_as_threads(size, [](Communicator& comm) {
+      for (int i = 0; i < (is_sanitized ? 4 : 16); ++i) RandomCall(comm, 100L * comm.size() + i, true).check();
+    });
+  }
+}
 
 }  // namespace
 }  // namespace shoal::testing
