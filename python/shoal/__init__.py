@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from shoal import checkpoint, optim
     from shoal._init import init
     from shoal._memory import empty
+    from shoal._topology import node_of, traffic, transport_to
     from shoal.checkpoint import export_model, load_checkpoint, save_checkpoint
 
 __all__ = [
@@ -16,8 +17,11 @@ __all__ = [
     "export_model",
     "init",
     "load_checkpoint",
+    "node_of",
     "optim",
     "save_checkpoint",
+    "traffic",
+    "transport_to",
 ]
 
 # These need torch, which takes seconds to import, so they load on first use.
@@ -26,7 +30,10 @@ _HOMES = {
     "export_model": "shoal.checkpoint",
     "init": "shoal._init",
     "load_checkpoint": "shoal.checkpoint",
+    "node_of": "shoal._topology",
     "save_checkpoint": "shoal.checkpoint",
+    "traffic": "shoal._topology",
+    "transport_to": "shoal._topology",
 }
 
 
