@@ -26,6 +26,8 @@ endif()
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(Threads REQUIRED)
+find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
+find_library(HWLOC_LIBRARY hwloc REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
@@ -39,9 +41,12 @@ target_include_directories(shoal
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
   PRIVATE src ${XXHASH_INCLUDE_DIR})
 target_link_libraries(shoal PRIVATE fmt::fmt hwy::hwy Threads::Threads)
+target_include_directories(shoal PRIVATE ${HWLOC_INCLUDE_DIR})
+target_link_libraries(shoal PRIVATE ${HWLOC_LIBRARY})
 
 if(SKBUILD)
   install(TARGETS shoal LIBRARY DESTINATION shoal)
+  add_subdirectory(bindings/core)
 else()
   include(cmake/install.cmake)
 endif()

@@ -76,7 +76,7 @@ format: .venv/installed-lint | system-format
 # Set-up
 
 system-base: PACKAGES := g++ cmake ninja-build libhwy-dev libfmt-dev libxxhash-dev \
-	python3-venv python3-dev ca-certificates
+	libhwloc-dev python3-venv python3-dev ca-certificates
 system-gtest: PACKAGES := libgtest-dev libgmock-dev
 system-format: PACKAGES := 'clang-format-14|clang-format'
 system-tidy: PACKAGES := clang-tidy

@@ -5,19 +5,8 @@ from typing import Any
 
 import torch
 
+from shoal._torch_build import mismatch
 
-def _check_torch_version() -> None:
-    built: str = importlib.import_module("shoal._build").TORCH_VERSION
-    minor = built.split(".")[:2]
-    if torch.__version__.split(".")[:2] != minor:
-        raise ImportError(
-            f"shoal was built against torch {built}, but torch {torch.__version__} is installed.\n"
-            f'Either install that torch:  pip install "torch=={".".join(minor)}.*"\n'
-            "or rebuild Shoal against this one, in its source folder:\n"
-            "  pip install scikit-build-core && "
-            "pip install --no-build-isolation --no-deps --force-reinstall ."
-        )
-
-
-_check_torch_version()
+if _problem := mismatch(torch.__version__):
+    raise ImportError("\n".join(_problem))
 native: Any = importlib.import_module("shoal._torch")

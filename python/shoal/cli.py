@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from shoal._command import run_command
 from shoal.bench import command as bench
+from shoal.doctor import command as doctor
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,6 +21,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     bench.add_options(bench_parser)
     bench_parser.set_defaults(run=bench.run)
+
+    doctor_parser = commands.add_parser(
+        "doctor", help="find what slows this machine or job down", description=doctor.DESCRIPTION
+    )
+    doctor.add_options(doctor_parser)
+    doctor_parser.set_defaults(run=doctor.run)
 
     options = parser.parse_args(argv)
     return run_command(lambda: options.run(options))

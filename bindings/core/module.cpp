@@ -1,0 +1,18 @@
+// shoal._core: what Python needs of Shoal without torch.
+
+#include <pybind11/pybind11.h>
+
+#include "shoal/error.h"
+
+namespace py = pybind11;
+
+namespace shoal::core_binding {
+
+void define_doctor(py::module_& module);
+
+PYBIND11_MODULE(_core, module) {
+  py::register_local_exception<Error>(module, "Error", PyExc_RuntimeError);
+  define_doctor(module);
+}
+
+}  // namespace shoal::core_binding
