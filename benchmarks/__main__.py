@@ -8,6 +8,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from benchmarks import against_mpi, checkpoint, memory, through_torch
+from benchmarks.hosts import HostError
+from benchmarks.network import slow_link, two_hosts
 from benchmarks.plan import BUILD, SUITES, Plan
 from benchmarks.report import Targets
 from benchmarks.training import memory as training_memory
@@ -29,6 +31,11 @@ _SECTIONS = {
     "training-memory": training_memory.run,
     "update": update.run,
     "checkpoint": checkpoint.run,
+    "network-mpi": two_hosts.run_against_mpi,
+    "network-torch": two_hosts.run_through_torch,
+    "slow-link-mpi": slow_link.run_against_mpi,
+    "slow-link-torch": slow_link.run_through_torch,
+    "network-step": two_hosts.run_step,
 }
 
 
@@ -77,7 +84,10 @@ def _run(options: argparse.Namespace) -> None:
     targets = Targets()
     for name in options.sections:
         print(f"Measuring {name}...", file=sys.stderr)
-        _SECTIONS[name](plan, targets)
+        try:
+            _SECTIONS[name](plan, targets)
+        except HostError as error:
+            targets.add(f"section {name}", "a comparison", f"not run: {error}", met=False)
     targets.print()
 
 

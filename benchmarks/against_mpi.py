@@ -5,7 +5,7 @@ import math
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from benchmarks.plan import BUILD, MAIN_SUITE, Plan, Timings, collect
@@ -31,18 +31,21 @@ _COLUMNS = {"openmpi": "Open MPI", "mpich": "MPICH", "shoal": "Shoal", "shoal+sh
 
 
 @dataclass(frozen=True)
-class _Mpi:
+class Mpi:
+    """How to start its ranks."""
+
     options: list[str]
-    # Keeps its ranks to shared memory and loopback.
     environment: dict[str, str]
+    prefix: Sequence[str] = ()
 
 
+# The environments keep the ranks to shared memory and loopback.
 _LIBRARIES = {
-    "openmpi": _Mpi(
+    "openmpi": Mpi(
         ["--allow-run-as-root", "--bind-to", "core"],
-        {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm", "OMPI_MCA_osc": "sm"},
+        {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"},
     ),
-    "mpich": _Mpi(
+    "mpich": Mpi(
         ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", "-bind-to", "core"],
         {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"},
     ),
@@ -53,7 +56,9 @@ def run(plan: Plan, targets: Targets) -> None:
     if usable_cores() < _RANKS:
         raise CommandError(f"the comparison with MPI needs {_RANKS} cores")
     cells = plan.all_cells(_RANKS)
-    runs = {name: collect(_measure(name, cells, plan.seconds)) for name in _LIBRARIES}
+    runs = {
+        name: collect(measure(name, mpi, cells, plan.seconds)) for name, mpi in _LIBRARIES.items()
+    }
 
     print(_INTRODUCTION)
     for suite in plan.suites:
@@ -99,17 +104,17 @@ def _add_reduction_targets(targets: Targets, ordinary: Speedups, shared: Speedup
         targets.each_at_least(2, what, only(large, ours))
 
 
-def _measure(name: str, cells: list[Cell], seconds: float) -> Iterator[Result]:
-    mpi = _LIBRARIES[name]
+def measure(name: str, mpi: Mpi, cells: list[Cell], seconds: float) -> Iterator[Result]:
     launcher = BUILD / "peers" / name / "bin" / "mpiexec"
     program = BUILD / "python" / "benchmarks" / f"against_{name}"
     if not (launcher.exists() and program.exists()):
         raise CommandError(f"{program} is not built; run `make bench`")
 
     words = [word for cell in cells for word in (cell.collective, cell.dtype, str(cell.count))]
+    start = [*mpi.prefix, str(launcher), *mpi.options, "-n", str(cells[0].ranks)]
     with tempfile.TemporaryDirectory(prefix="shoal-bench-") as store:
         finished = subprocess.run(
-            [launcher, *mpi.options, "-n", str(_RANKS), program, store, str(seconds), *words],
+            [*start, program, store, str(seconds), *words],
             env=os.environ | mpi.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -152,7 +152,7 @@ def why_no_hosts() -> str | None:
         if not shutil.which(tool):
             return f"test hosts need `{tool}`, from the package {package}"
     try:
-        with make_hosts(1):
+        with _hold("trial", {}):
             return None
     except HostError as error:
         return f"test hosts need root, with the right to make network namespaces ({error})"
@@ -164,6 +164,8 @@ def make_hosts(count: int, *, loopback_names: bool = False) -> Iterator[list[Hos
 
     With `loopback_names`, a host's own name resolves to 127.0.1.1, as Debian sets it up.
     """
+    if reason := why_no_hosts():
+        raise HostError(reason)
     addresses = {f"host{index}": _address(0, index) for index in range(count)}
     with ExitStack() as stack:
         switch = Namespaces("switch", stack.enter_context(_hold("switch", {})))

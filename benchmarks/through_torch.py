@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from benchmarks.deepspeed_peer import deepspeed_contender
 from benchmarks.plan import MAIN_SUITE, Plan, Timings, collect
 from benchmarks.report import Targets, print_timings, speedups
-from shoal._launch import launch, usable_cores
+from shoal._launch import Place, launch, usable_cores
 from shoal.bench.cells import Cell, Result
 from shoal.bench.lockstep import Lockstep
 from shoal.bench.measure import backend_contender, measure
@@ -21,7 +21,7 @@ _COLUMNS = {"gloo": "Gloo", "deepspeed": "DeepSpeed", "shoal": "Shoal", "shoal+s
 
 
 def run_two_ranks(plan: Plan, targets: Targets) -> None:
-    measured = _measure(plan.all_cells(2), plan.seconds, all_contenders=True)
+    measured = measure_cells(plan.all_cells(2), plan.seconds, all_contenders=True)
     print(_INTRODUCTION)
     for suite in plan.suites:
         timings = {cell: measured[cell] for cell in plan.cells(suite, 2)}
@@ -45,7 +45,7 @@ def run_two_ranks(plan: Plan, targets: Targets) -> None:
 
 
 def run_eight_ranks(plan: Plan, targets: Targets) -> None:
-    timings = _measure(plan.cells(MAIN_SUITE, 8), plan.seconds, all_contenders=False)
+    timings = measure_cells(plan.cells(MAIN_SUITE, 8), plan.seconds, all_contenders=False)
     title = f"Eight ranks on {usable_cores()} cores"
     print(f"## {title}\n\nThrough torch.distributed; microseconds.\n")
     gloo = speedups(timings, "gloo", "shoal")
@@ -53,7 +53,9 @@ def run_eight_ranks(plan: Plan, targets: Targets) -> None:
     targets.each_at_least(1, f"{title.lower()} over Gloo", gloo)
 
 
-def _measure(cells: list[Cell], seconds: float, all_contenders: bool) -> Timings:
+def measure_cells(
+    cells: list[Cell], seconds: float, all_contenders: bool, place: Place | None = None
+) -> Timings:
     ranks = cells[0].ranks
     lockstep = Lockstep(ranks)
 
@@ -66,5 +68,5 @@ def _measure(cells: list[Cell], seconds: float, all_contenders: bool) -> Timings
         for cell in cells:
             yield from measure(cell, contenders, lockstep, seconds)
 
-    with launch(work, ranks, "shoal") as results:
+    with launch(work, ranks, "shoal", place) as results:
         return collect(results)

@@ -1,45 +1,48 @@
 #pragma once
 
+#include <fcntl.h>
 #include <mpi.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cerrno>
 #include <chrono>
 #include <cstdint>
-#include <exception>
-#include <memory>
 #include <span>
+#include <string>
+#include <system_error>
+#include <thread>
+#include <utility>
 
 namespace shoal::bench {
 
 using Clock = std::chrono::steady_clock;
 
-/// Keeps the ranks in step by spinning on shared memory, which favours no contender.
+/// Keeps the ranks in step by spinning on shared memory, which favours no contender. The memory is
+/// a new file, since MPI shares none between test hosts.
 class Lockstep {
  public:
-  Lockstep(int rank, int ranks) : rank_(rank) {
-    std::size_t bytes = (ranks + 1) * sizeof(Slot);
-    void* base = nullptr;
-    MPI_Win_allocate_shared(rank == 0 ? static_cast<MPI_Aint>(bytes) : 0, 1, MPI_INFO_NULL,
-                            MPI_COMM_WORLD, static_cast<void*>(&base), &window_);
-    MPI_Aint size = 0;
-    int unit = 0;
-    MPI_Win_shared_query(window_, 0, &size, &unit, static_cast<void*>(&base));
-    slots_ = {static_cast<Slot*>(std::align(alignof(Slot), ranks * sizeof(Slot), base, bytes)),
-              static_cast<std::size_t>(ranks)};
-    std::construct_at(&slots_[rank]);
-    MPI_Barrier(MPI_COMM_WORLD);
+  Lockstep(const std::string& path, int rank, int ranks)
+      : rank_(rank), crowded_(std::cmp_greater(ranks, std::thread::hardware_concurrency())) {
+    const std::size_t bytes = ranks * sizeof(Slot);
+    const int file = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    void* base = MAP_FAILED;
+    if (file >= 0 && ftruncate(file, static_cast<off_t>(bytes)) == 0) {
+      base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    }
+    if (base == MAP_FAILED) throw std::system_error(errno, std::generic_category(), path);
+    close(file);
+    slots_ = {static_cast<Slot*>(base), static_cast<std::size_t>(ranks)};
     MPI_Bcast(&epoch_, sizeof(epoch_), MPI_BYTE, 0, MPI_COMM_WORLD);
   }
 
   Lockstep(const Lockstep&) = delete;
   Lockstep& operator=(const Lockstep&) = delete;
 
-  // Freeing is collective, so it would hang a rank that is on its way to MPI_Abort.
-  ~Lockstep() {
-    if (std::uncaught_exceptions() == 0) MPI_Win_free(&window_);
-  }
+  ~Lockstep() { munmap(slots_.data(), slots_.size_bytes()); }
 
   /// Waits for all ranks, and returns the largest of their values.
   std::uint64_t maximum(std::uint64_t value = 0) {
@@ -49,10 +52,11 @@ class Lockstep {
     slots_[rank_].words[turn_ % 2].store(value << 8 | turn_);
     std::uint64_t largest = 0;
     for (const Slot& slot : slots_) {
-      std::uint64_t word = 0;
-      do {
+      std::uint64_t word = slot.words[turn_ % 2].load();
+      while (static_cast<std::uint8_t>(word) != turn_) {
+        if (crowded_) std::this_thread::yield();
         word = slot.words[turn_ % 2].load();
-      } while (static_cast<std::uint8_t>(word) != turn_);
+      }
       largest = std::max(largest, word);
     }
     return largest >> 8;
@@ -76,7 +80,7 @@ class Lockstep {
   };
 
   int rank_;
-  MPI_Win window_{};
+  bool crowded_;
   std::span<Slot> slots_;
   std::uint8_t turn_ = 0;
   Clock::time_point epoch_ = Clock::now();

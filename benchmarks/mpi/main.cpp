@@ -94,7 +94,7 @@ void run(const std::vector<std::string>& arguments) {
   MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   FileStore store(arguments[0]);
   Communicator comm(store, rank, ranks);
-  Lockstep lockstep(rank, ranks);
+  Lockstep lockstep(arguments[0] + "/lockstep", rank, ranks);
   const Seconds length(std::stod(arguments[1]));
 
   for (std::size_t index = 0; index < arguments.size() / 3; ++index) {

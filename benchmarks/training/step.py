@@ -13,7 +13,7 @@ from benchmarks.training.options import PEERS
 from benchmarks.training.timing import median_seconds
 from benchmarks.training.trainers import TRAINERS, keep_freed_memory
 from shoal._command import CommandError
-from shoal._launch import launch
+from shoal._launch import Place, launch
 
 _NAMES = {"alone": "forward and backward alone", "shoal": "Shoal", **PEERS}
 _BACKEND_NAMES = {"gloo": "Gloo", "shoal": "the shoal backend"}
@@ -61,7 +61,7 @@ def run_compute_heavy(plan: Plan, targets: Targets) -> None:
         "fastest peer, on Gloo; median seconds.\n"
     )
     peers = [peer for peer in plan.training.peers if peer == "ddp"]
-    _run_kept(gpt2(4, 128, plan.training.shrink), peers, plan.training.rounds)
+    run_kept(gpt2(4, 128, plan.training.shrink), peers, plan.training.rounds)
 
 
 def run_small_tensors(plan: Plan, targets: Targets) -> None:
@@ -69,15 +69,17 @@ def run_small_tensors(plan: Plan, targets: Targets) -> None:
         "## A step on thousands of small tensors\n\n1,000 linear layers of width 32 on two ranks, "
         "128 rows a rank, with the peers on Gloo; median seconds.\n"
     )
-    _run_kept(small_tensors(plan.training.shrink), plan.training.peers, 2 * plan.training.rounds)
+    run_kept(small_tensors(plan.training.shrink), plan.training.peers, 2 * plan.training.rounds)
 
 
-def _run_kept(recipe: Recipe, peers: list[str], rounds: int) -> None:
+def run_kept(recipe: Recipe, peers: list[str], rounds: int, place: Place | None = None) -> None:
     entries = [_ALONE, _OURS, *(_Entry(peer, kept=True) for peer in peers)]
-    _print(_measure(recipe, entries, "gloo", rounds))
+    _print(_measure(recipe, entries, "gloo", rounds, place))
 
 
-def _measure(recipe: Recipe, entries: list[_Entry], backend: str, rounds: int) -> _Times:
+def _measure(
+    recipe: Recipe, entries: list[_Entry], backend: str, rounds: int, place: Place | None = None
+) -> _Times:
     def work() -> Iterator[tuple[_Times, dict[str, list[float]]]]:
         model = recipe()
         losses: dict[str, list[float]] = {entry.trainer: [] for entry in entries}
@@ -96,7 +98,7 @@ def _measure(recipe: Recipe, entries: list[_Entry], backend: str, rounds: int) -
         calls = {entry: partial(step, entry.trainer) for entry in entries}
         yield median_seconds(calls, rounds, prepare), losses
 
-    with launch(work, 2, backend) as results:
+    with launch(work, 2, backend, place) as results:
         ((times, losses),) = results
     for name in losses.keys() & PEERS.keys():
         for number, pair in enumerate(zip(losses["shoal"], losses[name], strict=False)):

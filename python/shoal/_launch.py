@@ -20,6 +20,9 @@ from shoal._command import CommandError
 
 T = TypeVar("T")
 
+# Each rank calls it with its number, before it joins the group.
+Place = Callable[[int], None]
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -34,7 +37,9 @@ def usable_cores() -> int:
 
 
 @contextlib.contextmanager
-def launch(work: Callable[[], Iterable[T]], ranks: int, backend: str) -> Iterator[Iterator[T]]:
+def launch(
+    work: Callable[[], Iterable[T]], ranks: int, backend: str, place: Place | None = None
+) -> Iterator[Iterator[T]]:
     """Runs `work` in `ranks` processes that form the default group, and gives rank 0's items.
 
     The first rank to fail raises CommandError here, and no rank outlives the `with` block or this
@@ -50,7 +55,7 @@ def launch(work: Callable[[], Iterable[T]], ranks: int, backend: str) -> Iterato
             reader, writer = context.Pipe(duplex=False)
             process = context.Process(
                 target=_run_rank,
-                args=(work, rank, ranks, backend, store, os.getpid(), writer),
+                args=(work, rank, ranks, backend, place, store, os.getpid(), writer),
                 name=f"rank {rank}",
             )
             # The rank inherits the mask for good: Ctrl-C is this process's to handle.
@@ -76,6 +81,7 @@ def _run_rank(
     rank: int,
     ranks: int,
     backend: str,
+    place: Place | None,
     store: int,
     parent: int,
     pipe: Connection,
@@ -86,6 +92,8 @@ def _run_rank(
         return
     try:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        if place:
+            place(rank)
         torch.set_num_threads(max(1, usable_cores() // ranks))
         dist.init_process_group(
             backend,

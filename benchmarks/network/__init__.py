@@ -1,0 +1,1 @@
+"""Benchmarks on test hosts."""
