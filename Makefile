@@ -14,7 +14,7 @@ CLANG_FORMAT = $$(command -v clang-format-14 || echo clang-format)
 CXX_FILES = $(shell find include src bindings tests benchmarks -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test lint format test-cpp test-asan test-tsan test-python test-torch-suite \
-	bench build-tests
+	test-network bench build-tests
 # The builds are parallel inside, and several targets share build/python.
 .NOTPARALLEL:
 
@@ -29,7 +29,7 @@ build: .venv/installed-base
 demo: build
 	.venv/bin/python -m shoal.demo $(ARGS)
 
-bench: .venv/installed-bench build/peers/openmpi/installed build/peers/mpich/installed
+bench: .venv/installed-bench build/peers/openmpi/installed build/peers/mpich/installed | system-hosts
 	$(call install_shoal,OFF,ON)
 	.venv/bin/python -m benchmarks $(ARGS)
 
@@ -55,8 +55,13 @@ test-asan test-tsan: test-%: | system-base system-gtest
 	cmake --build build/$*
 	$(FIXED_ADDRESSES) $(CTEST) build/$*
 
-test-python: build-tests
+test-python: build-tests | system-hosts
 	.venv/bin/pytest tests $(ARGS)
+
+# The suites of one node again, with each test's ranks dealt to several.
+test-network: NODES ?= 2
+test-network: build-tests | system-hosts
+	RANKS_NODES=$(NODES) .venv/bin/pytest tests/backend tests/optim tests/checkpoint $(ARGS)
 
 test-torch-suite: build .venv/installed-test
 	.venv/bin/python tests/torch_suite/run.py $(ARGS)
@@ -80,8 +85,10 @@ system-base: PACKAGES := g++ cmake ninja-build libhwy-dev libfmt-dev libxxhash-d
 system-gtest: PACKAGES := libgtest-dev libgmock-dev
 system-format: PACKAGES := 'clang-format-14|clang-format'
 system-tidy: PACKAGES := clang-tidy
-.PHONY: system-base system-gtest system-format system-tidy
-system-base system-gtest system-format system-tidy:
+# Only root can make test hosts, so nobody else is asked for these.
+system-hosts: PACKAGES := $(if $(filter 0,$(shell id -u)),iproute2 nftables)
+.PHONY: system-base system-gtest system-format system-tidy system-hosts
+system-base system-gtest system-format system-tidy system-hosts:
 	@scripts/install_system_packages.sh $(PACKAGES)
 
 .venv/bin/pip: | system-base

@@ -8,8 +8,12 @@
 
 Ranks are forked from a server that has already imported torch, so starting one takes
 milliseconds. RANKS_BACKEND=gloo runs the same tests on Gloo, to tell a wrong test from a bug.
+
+RANKS_NODES=2 deals every test's ranks in turn to two nodes. Nodes are test hosts where this process
+may make them, and otherwise, or with RANKS_SPLIT=1, SHOAL_SPLIT's.
 """
 
+import atexit
 import faulthandler
 import functools
 import gc
@@ -25,8 +29,8 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing import connection, forkserver
@@ -38,7 +42,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks.hosts import INTERFACE, Host, make_hosts, why_no_hosts
+
 BACKEND = os.environ.get("RANKS_BACKEND", "shoal")
+NODES = int(os.environ.get("RANKS_NODES", "1"))
+
+one_node = pytest.mark.skipif(NODES > 1, reason="it is about the ranks of one node")
 
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -60,6 +69,8 @@ class _Job:
     limit: int
     env: dict[str, str]
     folder: Path
+    nodes: Sequence[int]
+    hosts: Sequence[Host]
 
 
 # The job that this process is a rank of.
@@ -75,6 +86,8 @@ def run_ranks(
     limit: int = 120,
     env: Mapping[str, str] | None = None,
     killed: Collection[int] = (),
+    nodes: Sequence[int] | None = None,
+    hosts: Sequence[Host] = (),
     **arguments: Any,
 ) -> list:
     """Calls a module-level `function(rank, size, **arguments)` on `size` processes.
@@ -88,8 +101,16 @@ def run_ranks(
     limit: seconds after which a rank prints its stacks and is killed.
     env: extra environment, set after torch is imported and before shoal is.
     killed: the ranks that must end by SIGKILL. Their result is None.
+    nodes: each rank's node, such as [0, 1, 0].
+    hosts: the test hosts that `nodes` are. Without `nodes`, ranks are dealt to them in turn.
     """
     __tracebackhide__ = True
+    nodes = nodes or [rank % (len(hosts) or NODES) for rank in range(size)]
+    placement = {}
+    if hosts := hosts or _hosts_for(nodes):
+        placement["GLOO_SOCKET_IFNAME"] = INTERFACE
+    elif len(set(nodes)) > 1:
+        placement["SHOAL_SPLIT"] = ",".join(map(str, nodes))
     with tempfile.TemporaryDirectory(prefix="ranks-") as folder:
         job = _Job(
             module=function.__module__,
@@ -99,8 +120,10 @@ def run_ranks(
             backend=backend,
             timeout=timeout,
             limit=limit,
-            env={**os.environ, **_ENVIRONMENT, **(env or {})},
+            env={**os.environ, **_ENVIRONMENT, **placement, **(env or {})},
             folder=Path(folder),
+            nodes=nodes,
+            hosts=hosts,
         )
         expected = [-signal.SIGKILL if rank in killed else 0 for rank in range(size)]
         codes = _run_processes(job, expected)
@@ -138,11 +161,12 @@ def on_ranks(*sizes: int, **options: Any) -> Callable:
     return decorate
 
 
-def run_python(*arguments: str | Path, limit: int = 120) -> str:
+def run_python(*arguments: str | Path, limit: int = 120, nodes: int = NODES) -> str:
     """Runs a fresh interpreter, which must succeed, and returns what it printed."""
+    split = {"SHOAL_SPLIT": str(nodes)} if nodes > 1 else {}
     with subprocess.Popen(
         [sys.executable, *arguments],
-        env={**os.environ, **_ENVIRONMENT},
+        env={**os.environ, **_ENVIRONMENT, **split},
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
@@ -164,6 +188,16 @@ def init_group(rank: int, size: int, name: str = "default", backend: str = BACKE
         world_size=size,
         timeout=timedelta(seconds=_job.timeout),
     )
+
+
+def nodes_of_ranks() -> Sequence[int]:
+    """On a rank: where each rank was placed."""
+    return _job.nodes
+
+
+def host_of(rank: int) -> Host:
+    """On a rank of a job on test hosts."""
+    return _job.hosts[_job.nodes[rank]]
 
 
 def post(key: str, value: Any = None) -> None:
@@ -192,6 +226,20 @@ def wait_until(condition: Callable[[], bool]) -> None:
 
 def die() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _hosts_for(nodes: Sequence[int]) -> Sequence[Host]:
+    if len(set(nodes)) == 1 or os.environ.get("RANKS_SPLIT") == "1" or why_no_hosts():
+        return ()
+    return _lasting_hosts(max(nodes) + 1)
+
+
+@functools.cache
+def _lasting_hosts(count: int) -> Sequence[Host]:
+    """Shared by the tests that do not change their hosts."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(make_hosts(count))
 
 
 def _context():
@@ -277,6 +325,8 @@ def _rank_main(job: _Job, rank: int) -> None:
 
 
 def _call(job: _Job, rank: int) -> Any:
+    if job.hosts:
+        host_of(rank).enter()
     if "shoal" in (job.backend or BACKEND):
         importlib.import_module("shoal")
     function = inspect.unwrap(getattr(importlib.import_module(job.module), job.function))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.distributed as dist
-from checks import all_gather_single, reduce_scatter_single
+from backend.checks import all_gather_single, reduce_scatter_single
 
 import shoal
 
