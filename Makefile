@@ -14,7 +14,7 @@ CLANG_FORMAT = $$(command -v clang-format-14 || echo clang-format)
 CXX_FILES = $(shell find include src bindings tests benchmarks -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test lint format test-cpp test-asan test-tsan test-python test-torch-suite \
-	test-network bench build-tests
+	test-network test-rdma bench build-tests
 # The builds are parallel inside, and several targets share build/python.
 .NOTPARALLEL:
 
@@ -63,6 +63,12 @@ test-network: NODES ?= 2
 test-network: build-tests | system-hosts
 	RANKS_NODES=$(NODES) .venv/bin/pytest tests/backend tests/optim tests/checkpoint $(ARGS)
 
+# The C++ collectives over real verbs, on Soft-RoCE in an emulated machine.
+test-rdma: | system-base system-gtest system-rdma
+	cmake -S . -B build/rdma -G Ninja -DSHOAL_BUILD_TESTS=ON
+	cmake --build build/rdma --target collectives_test rdma_test
+	tests/rdma/guest.sh build/guest tests/rdma/suite.sh build/rdma/tests $(ARGS)
+
 test-torch-suite: build .venv/installed-test
 	.venv/bin/python tests/torch_suite/run.py $(ARGS)
 
@@ -85,10 +91,11 @@ system-base: PACKAGES := g++ cmake ninja-build libhwy-dev libfmt-dev libxxhash-d
 system-gtest: PACKAGES := libgtest-dev libgmock-dev
 system-format: PACKAGES := 'clang-format-14|clang-format'
 system-tidy: PACKAGES := clang-tidy
+system-rdma: PACKAGES := qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers
 # Only root can make test hosts, so nobody else is asked for these.
 system-hosts: PACKAGES := $(if $(filter 0,$(shell id -u)),iproute2 nftables)
-.PHONY: system-base system-gtest system-format system-tidy system-hosts
-system-base system-gtest system-format system-tidy system-hosts:
+.PHONY: system-base system-gtest system-format system-tidy system-hosts system-rdma
+system-base system-gtest system-format system-tidy system-hosts system-rdma:
 	@scripts/install_system_packages.sh $(PACKAGES)
 
 .venv/bin/pip: | system-base

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
-# One program per layer.
-foreach(layer host kernels transport collectives sharding doctor)
+# One program per folder.
+foreach(layer host kernels transport collectives sharding doctor rdma)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   add_executable(${layer}_test ${sources})
   target_include_directories(${layer}_test PRIVATE ${PROJECT_SOURCE_DIR}/src .)
@@ -10,6 +10,9 @@ foreach(layer host kernels transport collectives sharding doctor)
   add_test(NAME ${layer} COMMAND ${layer}_test)
   set_tests_properties(${layer} PROPERTIES TIMEOUT 900)
 endforeach()
+
+# It needs the device that `make test-rdma` provides.
+set_tests_properties(rdma PROPERTIES DISABLED ON)
 
 # The kernels start no threads.
 if(SHOAL_SANITIZE STREQUAL "thread")

@@ -34,8 +34,7 @@ constexpr Measure bandwidth{
     [](const Link& link, int sender) { return 1 / link.gigabytes_per_second[sender]; },
     [](double cost) { return fmt::format("{:.3g} GB/s", 1 / cost); }, 1.6, true};
 constexpr Measure latency{[](const Link& link, int) { return link.microseconds; },
-                          [](double cost) { return fmt::format("{:.0f} us", cost); }, 4,
-                          false};
+                          [](double cost) { return fmt::format("{:.0f} us", cost); }, 4, false};
 
 constexpr const char* fix =
     "Look there for a port at a low rate or with errors (`ibstat`, `ethtool`), a bad cable, a rate "

@@ -15,7 +15,7 @@ struct Link {
   std::array<std::string, 2> nodes;  // Names that tell all nodes apart.
   std::array<std::string, 2> transports;
   std::array<double, 2> gigabytes_per_second{};  // When that end sends.
-  double microseconds = 0;  // One way.
+  double microseconds = 0;                       // One way.
 };
 
 // The indexes of the links that are much slower than the job's good ones, the worst first.

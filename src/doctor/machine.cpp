@@ -52,7 +52,9 @@ void check_cpus(const Machine& machine, Problems& problems) {
 
 void check_ucx(const Machine& machine, Problems& problems) {
   if (!machine.ucx) {
-    problems.push_back({fmt::format("Jobs cannot span nodes: {}", machine.ucx_error), "Install UCX 1.13 or later, and check the UCX_* variables. A job on one node needs neither."});
+    problems.push_back({fmt::format("Jobs cannot span nodes: {}", machine.ucx_error),
+                        "Install UCX 1.13 or later, and check the UCX_* variables. A job on one "
+                        "node needs neither."});
   } else if (!machine.rdma.usable.empty() && machine.rdma.problems.empty() &&
              std::ranges::none_of(machine.ucx->resources, ucx::is_rdma)) {
     problems.push_back(
@@ -78,16 +80,17 @@ void check_gpu(const host::Gpu& gpu, const std::vector<host::Gpu>& all, Problems
     if (gpu.links.empty()) {
       what = fmt::format("GPU {} has no {} link, unlike GPU {}.", gpu.address, kind, twin.address);
     } else if (switch_bandwidth(gpu) < switch_bandwidth(twin)) {
-      what = fmt::format("GPU {} has {:g} GB/s to the {} switches, and GPU {} has {:g}.",
-                         gpu.address, switch_bandwidth(gpu), kind, twin.address,
-                         switch_bandwidth(twin));
+      what =
+          fmt::format("GPU {} has {:g} GB/s to the {} switches, and GPU {} has {:g}.", gpu.address,
+                      switch_bandwidth(gpu), kind, twin.address, switch_bandwidth(twin));
     } else {
       continue;
     }
     problems.push_back(
-        {what, fmt::format("Find the links that are down with `{}`; then reset or reseat the GPU "
-                           "or its bridge, or leave it out of jobs.",
-                           kind == "NVLink" ? "nvidia-smi nvlink --status" : "rocm-smi --showtopo")});
+        {what,
+         fmt::format("Find the links that are down with `{}`; then reset or reseat the GPU "
+                     "or its bridge, or leave it out of jobs.",
+                     kind == "NVLink" ? "nvidia-smi nvlink --status" : "rocm-smi --showtopo")});
     return;
   }
 }

@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 
@@ -29,3 +30,16 @@ def run_python(start_python):
         return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
 
     return run
+
+
+@pytest.fixture
+def torchrun():
+    """Python's arguments to start that many ranks."""
+
+    def arguments(ranks):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
+
+    return arguments

@@ -1,5 +1,4 @@
 import re
-import socket
 from pathlib import Path
 
 import torch
@@ -18,14 +17,7 @@ def save_tiny_model(folder):
     GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)).save_pretrained(folder)
 
 
-def torchrun(ranks):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address]
-
-
-def test_it_trains_on_two_ranks_resumes_on_one_process_and_exports(run_python, tmp_path):
+def test_it_trains_on_two_ranks_resumes_on_one_process_and_exports(run_python, torchrun, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     save_tiny_model(tmp_path / "tiny")

@@ -94,7 +94,9 @@ def _gpu(gpu: Findings) -> Iterator[str]:
 
 def _links(links: list[Findings]) -> Iterator[str]:
     shown = sorted(links, key=lambda link: min(link["gb_per_s"]))[:_MOST_LINKS]
-    yield "Links, the slowest first" + f" ({len(shown)} of {len(links)})" * (len(links) > len(shown))
+    yield "Links, the slowest first" + f" ({len(shown)} of {len(links)})" * (
+        len(links) > len(shown)
+    )
     table = [["from", "to", "ranks", "latency (us)", "GB/s there", "GB/s back", "transport"]]
     table += [
         [

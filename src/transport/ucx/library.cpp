@@ -114,11 +114,6 @@ std::vector<std::string> resources_of(ucp_context_h context) {
   return resources;
 }
 
-bool is_rdma(const std::string& resource) {
-  return std::ranges::any_of(std::array{"rc_", "dc_", "ud_", "srd"},
-                             [&](const char* prefix) { return resource.starts_with(prefix); });
-}
-
 }  // namespace
 
 const Library& Library::get() {
@@ -165,6 +160,11 @@ ucp_worker_h Context::make_worker() const {
   ucp_worker_h worker = nullptr;
   api.check(api.ucp_worker_create(handle_, &params, &worker), "open its devices");
   return worker;
+}
+
+bool is_rdma(const std::string& resource) {
+  return std::ranges::any_of(std::array{"rc_", "dc_", "ud_", "srd"},
+                             [&](const char* prefix) { return resource.starts_with(prefix); });
 }
 
 Facts survey() {

@@ -69,6 +69,8 @@ struct Facts {
   std::vector<std::string> resources;  // Such as "tcp/eth0" and "rc_verbs/mlx5_0:1".
 };
 
+bool is_rdma(const std::string& resource);
+
 // What UCX finds on this machine.
 Facts survey();
 
