@@ -26,6 +26,8 @@ endif()
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(Threads REQUIRED)
+find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
+find_library(HWLOC_LIBRARY hwloc REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 # Only the headers: the library is loaded when a group first spans nodes.
 find_path(UCX_INCLUDE_DIR ucp/api/ucp.h REQUIRED)
@@ -39,11 +41,13 @@ target_compile_options(shoal PRIVATE -fno-semantic-interposition -fvisibility-in
 target_link_options(shoal PRIVATE LINKER:-Bsymbolic-functions)
 target_include_directories(shoal
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
-  PRIVATE src ${XXHASH_INCLUDE_DIR} ${UCX_INCLUDE_DIR})
-target_link_libraries(shoal PRIVATE fmt::fmt hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE src ${HWLOC_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR} ${UCX_INCLUDE_DIR})
+target_link_libraries(shoal
+  PRIVATE fmt::fmt hwy::hwy Threads::Threads ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS})
 
 if(SKBUILD)
   install(TARGETS shoal LIBRARY DESTINATION shoal)
+  add_subdirectory(bindings/core)
 else()
   include(cmake/install.cmake)
 endif()

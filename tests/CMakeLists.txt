@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
-# One program per layer.
-foreach(layer host kernels transport collectives sharding)
+# One program per folder.
+foreach(layer host kernels transport collectives sharding doctor rdma)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   add_executable(${layer}_test ${sources})
   target_include_directories(${layer}_test PRIVATE ${PROJECT_SOURCE_DIR}/src .)
@@ -18,6 +18,9 @@ foreach(layer collectives sharding)
   set_tests_properties(${layer}-across-nodes PROPERTIES
     TIMEOUT 900 ENVIRONMENT SHOAL_SPLIT=0,1,0,2,1,0,3,0,2)
 endforeach()
+
+# It needs the device that `make test-rdma` provides.
+set_tests_properties(rdma PROPERTIES DISABLED ON)
 
 # The kernels start no threads.
 if(SHOAL_SANITIZE STREQUAL "thread")
