@@ -45,17 +45,20 @@ PYBIND11_MODULE(_torch, module) {
   // backend supports splitting. Our groups form without them.
   py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
       .def("perform_nocolor_split", [](const Backend&, const py::object& /*device*/) {})
-      .def("node_of", [](Backend& backend, int rank) {
-        return translating_errors([&] { return backend.communicator().node_of(rank); });
-      })
-      .def("transport_to", [](Backend& backend, int rank) {
-        return translating_errors([&] { return backend.communicator().transport_to(rank); });
-      })
+      .def("node_of",
+           [](Backend& backend, int rank) {
+             return translating_errors([&] { return backend.communicator().node_of(rank); });
+           })
+      .def("transport_to",
+           [](Backend& backend, int rank) {
+             return translating_errors([&] { return backend.communicator().transport_to(rank); });
+           })
       .def("traffic", [](Backend& backend) {
         const Traffic traffic = backend.communicator().traffic();
         using py::literals::operator""_a;
-        return py::dict("bytes_sent"_a = traffic.bytes_sent, "messages_sent"_a = traffic.messages_sent,
-                        "rounds"_a = traffic.rounds, "connections"_a = traffic.connections);
+        return py::dict("bytes_sent"_a = traffic.bytes_sent,
+                        "messages_sent"_a = traffic.messages_sent, "rounds"_a = traffic.rounds,
+                        "connections"_a = traffic.connections);
       });
 
   module.def("expect_flight_recorder", [] { Backend::is_recorded = true; });

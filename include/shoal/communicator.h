@@ -76,7 +76,8 @@ class Communicator {
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
 
-  /// A node is the ranks that can share memory. Nodes are numbered in the order of their first ranks.
+  /// A node is the ranks that can share memory. Nodes are numbered in the order of their first
+  /// ranks.
   [[nodiscard]] int nodes() const;
   [[nodiscard]] int node_of(int rank) const;
 

@@ -32,8 +32,8 @@ std::string describe_counts(std::string_view verb, std::span<const Array> arrays
 
 std::string_view name_of(CallKind kind) {
   static constexpr auto names = std::to_array<std::string_view>(
-      {"barrier", "broadcast", "all_reduce", "reduce", "reduce_scatter", "all_gather", "all_gather_shared", "gather",
-       "scatter", "all_to_all", "an invalid call"});
+      {"barrier", "broadcast", "all_reduce", "reduce", "reduce_scatter", "all_gather",
+       "all_gather_shared", "gather", "scatter", "all_to_all", "an invalid call"});
   static_assert(names.size() == static_cast<std::size_t>(CallKind::rejected) + 1);
   return names.at(static_cast<std::size_t>(kind));
 }

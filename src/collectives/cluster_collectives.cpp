@@ -34,8 +34,9 @@ ClusterCollectives::ClusterCollectives(shm::Node& node, Network& network, Rounds
 template <class Body>
 void ClusterCollectives::guarded(const Body& body) {
   const auto stop = [&](const char* reason) {
-    node_.report({ErrorKind::aborted, fmt::format("{} aborted group \"{}\": {}", roster_.name_of(me_),
-                                                  roster_.group_name(), reason)});
+    node_.report(
+        {ErrorKind::aborted, fmt::format("{} aborted group \"{}\": {}", roster_.name_of(me_),
+                                         roster_.group_name(), reason)});
     network_.shut_down();
   };
   try {
@@ -107,7 +108,8 @@ void ClusterCollectives::move_long(Call call, std::size_t longest) {
     if (call.kind == CallKind::broadcast) return relay_.broadcast(call);
     const bool overlaps = overlap_of(call.sends, call.receives, me_) != Overlap::none;
     if (overlaps) call.sends = copies.make(call.sends);
-    const bool to_all = call.kind == CallKind::all_gather || call.kind == CallKind::all_gather_shared;
+    const bool to_all =
+        call.kind == CallKind::all_gather || call.kind == CallKind::all_gather_shared;
     to_all ? relay_.all_gather(call, longest) : relay_.exchange(call, longest);
   });
 }

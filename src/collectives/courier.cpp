@@ -21,7 +21,12 @@ struct Courier::Message final : Transfer {
 
 Courier::Courier(shm::Node& node, Network* network, ThreadPool& pool, const Waiter& waiter,
                  const std::atomic<Milliseconds>& timeout)
-    : node_(node), roster_(node.roster()), network_(network), pool_(pool), waiter_(waiter), timeout_(timeout) {}
+    : node_(node),
+      roster_(node.roster()),
+      network_(network),
+      pool_(pool),
+      waiter_(waiter),
+      timeout_(timeout) {}
 
 std::shared_ptr<Operation> Courier::start(bool is_send, Output data, int peer, int tag,
                                           std::shared_ptr<void> owner, bool in_background) {
@@ -58,18 +63,20 @@ void Courier::drive(const Finished& finished, const Patrol& patrol) {
   const bool has_network = network_ != nullptr;
   const auto ready = [&] { return step() || finished(); };
   for (PatrolClock clock; !finished();) {
-    if (!waiter_.spin(ready, has_network)) waiter_.sleep_unless(node_.mail_bell(), ready, has_network);
+    if (!waiter_.spin(ready, has_network))
+      waiter_.sleep_unless(node_.mail_bell(), ready, has_network);
     if (!clock.is_due()) continue;
     cancel_for_lost_peers();
     patrol();
   }
 }
 
-// Asking about a rank on another node connects to it, so for any_source we stop at the first that is
-// still there.
+// Asking about a rank on another node connects to it, so for any_source we stop at the first that
+// is still there.
 bool Courier::is_gone(int peer) const {
   if (peer != any_source) {
-    return roster_.is_local(peer) ? node_.has_left(roster_.local_rank(peer)) : network_->is_gone(peer);
+    return roster_.is_local(peer) ? node_.has_left(roster_.local_rank(peer))
+                                  : network_->is_gone(peer);
   }
   for (int position = 0; position < roster_.size(); ++position) {
     const int other = roster_.in_queue(roster_.node(), position);
@@ -114,7 +121,9 @@ bool Courier::wait_for(Message& message, std::optional<Clock::time_point> deadli
                     node_.group_name(), node_.name_of(node_.rank()), message.describe());
     if (message.peer != any_source) {
       text += fmt::format(", waiting for\n  {}: {}", roster_.name_of(message.peer),
-                          roster_.is_local(message.peer) ? last_call_of(node_, roster_.local_rank(message.peer)).text : network_->describe_last_call(message.peer));
+                          roster_.is_local(message.peer)
+                              ? last_call_of(node_, roster_.local_rank(message.peer)).text
+                              : network_->describe_last_call(message.peer));
     }
     node_.report({ErrorKind::timeout, text});
   };

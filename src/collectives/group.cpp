@@ -14,8 +14,8 @@ constexpr int most_ranks = 65536;
 std::unique_ptr<Collectives> make_collectives(shm::Node& node, Network* network, Rounds& rounds) {
   if (network == nullptr) return std::make_unique<NodeCollectives>(node, rounds);
   if (node.roster().nodes() > RollCall::most_nodes) {
-    fail(ErrorKind::invalid_argument, "a group spans at most {} nodes, not {}", RollCall::most_nodes,
-         node.roster().nodes());
+    fail(ErrorKind::invalid_argument, "a group spans at most {} nodes, not {}",
+         RollCall::most_nodes, node.roster().nodes());
   }
   return std::make_unique<ClusterCollectives>(node, *network, rounds);
 }
@@ -27,7 +27,8 @@ WeakTable<Group>& live_groups() {
 }  // namespace
 
 template <class Form>
-std::shared_ptr<Group> Group::form_with(int rank, int size, GroupOptions options, const Form& form) {
+std::shared_ptr<Group> Group::form_with(int rank, int size, GroupOptions options,
+                                        const Form& form) {
   if (size < 1 || size > most_ranks) {
     fail(ErrorKind::invalid_argument, "a group has 1 to {} ranks, not {}", most_ranks, size);
   }
@@ -37,7 +38,9 @@ std::shared_ptr<Group> Group::form_with(int rank, int size, GroupOptions options
   const Group* parent = options.parent != nullptr ? options.parent->group_.get() : nullptr;
   std::vector<int> outer_ranks;
   if (parent != nullptr) {
-    const auto is_member = [&](int member) { return member >= 0 && member < parent->roster.size(); };
+    const auto is_member = [&](int member) {
+      return member >= 0 && member < parent->roster.size();
+    };
     if (std::ssize(options.ranks_in_parent) != size ||
         !std::ranges::all_of(options.ranks_in_parent, is_member)) {
       fail(ErrorKind::invalid_argument, "ranks_in_parent must give each rank's rank in the parent");
@@ -53,17 +56,23 @@ std::shared_ptr<Group> Group::form_with(int rank, int size, GroupOptions options
     if (parent == nullptr || is_ready) return;
     parent->check_members(options.ranks_in_parent, options.name, Clock::now() > slow_after);
   };
-  const Formation formation{{rank, size, options.name, options.timeout,
+  const Formation formation{{rank,
+                             size,
+                             options.name,
+                             options.timeout,
                              parent != nullptr && parent->node.is_crowded(),
-                             parent != nullptr ? parent->roster.node() : split_label(rank, size), {},
+                             parent != nullptr ? parent->roster.node() : split_label(rank, size),
+                             {},
                              patrol},
-                            std::move(outer_ranks), last_call_of};
+                            std::move(outer_ranks),
+                            last_call_of};
   Transports transports = form(formation, options);
 
   // Peers take a process that ends without leaving its groups for one that was killed.
   [[maybe_unused]] static const int at_exit = std::atexit([] { Communicator::close_all(); });
-  return live_groups().find_or(
-      random_id(), [&] { return std::make_shared<Group>(std::move(transports), std::move(options)); });
+  return live_groups().find_or(random_id(), [&] {
+    return std::make_shared<Group>(std::move(transports), std::move(options));
+  });
 }
 
 std::shared_ptr<Group> Group::form(Store& store, int rank, int size, GroupOptions options) {
@@ -91,7 +100,8 @@ void Group::check_members(std::span<const int> members, const std::string& new_n
   };
   const int dead_rank = node.has_failed() ? node.failure().dead_rank() : -1;
   check("died", [&](int member) {
-    return member == dead_rank || (roster.is_local(member) && node.has_died(roster.local_rank(member)));
+    return member == dead_rank ||
+           (roster.is_local(member) && node.has_died(roster.local_rank(member)));
   });
   // Asking about a rank on another node costs a connection, so each asks only about the next.
   const auto place = std::ranges::find(members, roster.rank()) - members.begin();
@@ -157,8 +167,10 @@ void Group::check_caller() const {
 void Group::check_usable() const {
   if (node.has_failed()) {
     const Error cause = node.failure();
-    throw Error(cause.kind(), fmt::format("group \"{}\" has failed and takes no more calls: {}", node.group_name(),
-         cause.message()), cause.dead_rank());
+    throw Error(cause.kind(),
+                fmt::format("group \"{}\" has failed and takes no more calls: {}",
+                            node.group_name(), cause.message()),
+                cause.dead_rank());
   }
   if (node.has_left(node.rank())) throw closed_error();
 }

@@ -71,7 +71,8 @@ class Group : public std::enable_shared_from_this<Group> {
 
  private:
   template <class Form>
-  static std::shared_ptr<Group> form_with(int rank, int size, GroupOptions options, const Form& form);
+  static std::shared_ptr<Group> form_with(int rank, int size, GroupOptions options,
+                                          const Form& form);
 
   // Throws if one of `members` cannot come to a new group.
   void check_members(std::span<const int> members, const std::string& new_name, bool is_slow) const;

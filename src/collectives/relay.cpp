@@ -159,7 +159,8 @@ void Relay::send_parts(Step step) {
     if (!deal<Input>(inputs_, wave, step, local_sends_)) continue;
     Input part = local_sends_[local_rank];
     if (stages_->is_needed_within(local_ranks_)) {
-      const Output sum = slot(step, wave == 0 ? roster_->node() : roster_->nodes() + wave, part.count);
+      const Output sum =
+          slot(step, wave == 0 ? roster_->node() : roster_->nodes() + wave, part.count);
       std::ranges::fill(local_receives_, sum);
       Call call = local_call(CallKind::reduce_scatter);
       call.reduction = stages_->within;

@@ -89,7 +89,11 @@ void RollCall::write_record(Header header, std::span<const Signature> signatures
         factors_.push_back(signatures[rank].factor);
       }
       std::byte* sum = slip();
-      kernels::reduce({stages->type, stages->within.op, sources_, factors_, {&sum, 1},
+      kernels::reduce({stages->type,
+                       stages->within.op,
+                       sources_,
+                       factors_,
+                       {&sum, 1},
                        own_bytes / size_of(stages->type)});
     }
   }

@@ -63,7 +63,9 @@ class RollCall {
 
   // A slip follows its length.
   static std::size_t length_at(const std::byte* at);
-  static std::size_t footprint(std::size_t bytes) { return sizeof bytes + round_up(bytes, sizeof bytes); }
+  static std::size_t footprint(std::size_t bytes) {
+    return sizeof bytes + round_up(bytes, sizeof bytes);
+  }
   static Header header_at(const std::byte* record);
   static void fold(Header& into, const Header& other);
 

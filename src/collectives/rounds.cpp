@@ -95,7 +95,8 @@ void Rounds::post_and_wait(const std::byte* expected) {
   };
   // Sleepers are woken by ranks that find the round complete without having slept. There is always
   // one: of the last ranks to post, at least one sees all posts, by the fence in sleep_unless().
-  if (waiter_.spin(ready, has_transfers()) || !sleep_until(ready)) node_.segment().common().round_bell.ring();
+  if (waiter_.spin(ready, has_transfers()) || !sleep_until(ready))
+    node_.segment().common().round_bell.ring();
 }
 
 // Returns whether it slept.
@@ -197,7 +198,8 @@ void Rounds::raise_mismatch(std::span<const std::string> texts) const {
   std::set<std::string> shown;
   for (int rank = 0; rank < std::ssize(texts) && shown.size() < most_lines; ++rank) {
     if (shown.insert(texts[rank]).second || show_all) {
-      lines += fmt::format("  {}: {:.{}}\n", node_.roster().name_of(rank), texts[rank], longest_line);
+      lines +=
+          fmt::format("  {}: {:.{}}\n", node_.roster().name_of(rank), texts[rank], longest_line);
     }
   }
   node_.raise({ErrorKind::mismatch,

@@ -37,7 +37,8 @@ class Waiter {
     return false;
   }
 
-  // Sleeps until `bell` rings or it is time for a patrol, unless `ready()`, whose answer it returns.
+  // Sleeps until `bell` rings or it is time for a patrol, unless `ready()`, whose answer it
+  // returns.
   template <class Ready>
   bool sleep_unless(shm::Bell& bell, const Ready& ready, bool needs_network) const {
     const Network::Relief relief(needs_network ? network_ : nullptr);

@@ -128,7 +128,8 @@ std::optional<std::string> source_towards(const std::string& host) {
 
 std::string describe(std::span<const Interface> interfaces) {
   std::vector<std::string> items;
-  for (const Interface& one : interfaces) items.push_back(fmt::format("{} ({})", one.name, one.address));
+  for (const Interface& one : interfaces)
+    items.push_back(fmt::format("{} ({})", one.name, one.address));
   return items.empty() ? "none that is up" : fmt::format("{}", fmt::join(items, ", "));
 }
 

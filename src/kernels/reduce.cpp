@@ -56,7 +56,9 @@ struct Mean : Sum {
         reciprocal_is_exact(is_power_of_two(divisor)) {}
 
   // Its mantissa is empty.
-  static bool is_power_of_two(double value) { return std::bit_cast<std::uint64_t>(value) << 12 == 0; }
+  static bool is_power_of_two(double value) {
+    return std::bit_cast<std::uint64_t>(value) << 12 == 0;
+  }
 
   template <class D>
   HWY_INLINE hn::Vec<D> finish(D d, hn::Vec<D> v) const {

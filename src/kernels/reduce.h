@@ -14,7 +14,8 @@ struct ReduceArgs {
   std::span<const double> factors;  // One per source; read by premul_sum alone.
   std::span<std::byte* const> destinations;
   std::size_t count;
-  double divisor = 0;  // If set, the avg of floats divides by this and not by the number of sources.
+  double divisor =
+      0;  // If set, the avg of floats divides by this and not by the number of sources.
 };
 
 // Combines `count` elements of one or more sources, first to last, and stores the result in every

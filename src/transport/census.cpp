@@ -21,8 +21,8 @@ struct Card {
 
   static Card from(const std::string& packed) {
     const auto field = unpack(packed);
-    return {field.at(0), std::stoi(field.at(1)), field.at(2),
-            field.at(3), field.at(4),            unpack(field.at(5))};
+    return {field.at(0), std::stoi(field.at(1)), field.at(2), field.at(3),
+            field.at(4), unpack(field.at(5))};
   }
 
   std::string socket;
@@ -58,7 +58,8 @@ Interface choose_interface(const std::vector<Interface>& candidates, const Card&
   const auto add_route = [&](const std::string& to) {
     sources.push_back(host::source_towards(to).value_or(""));
   };
-  const auto anchored = std::ranges::find_if(remote, [](auto* card) { return !card->anchor.empty(); });
+  const auto anchored =
+      std::ranges::find_if(remote, [](auto* card) { return !card->anchor.empty(); });
   if (anchored != remote.end()) add_route((*anchored)->anchor);
 
   std::vector<std::string> theirs = remote.front()->addresses;
@@ -82,7 +83,7 @@ Interface choose_interface(const std::vector<Interface>& candidates, const Card&
 Census take_census(Forum& forum, int rank, int label,
                    const std::optional<std::string>& store_host) {
   Card mine{fmt::format("shoal-{:016x}", random_id()), label, host::kernel_id(),
-            host::allowed_cpus().to_string(), "", {}};
+            host::allowed_cpus().to_string(),          "",    {}};
   mine.cpus.erase(0, mine.cpus.find('1'));
   const std::vector<Interface> all = host::interfaces();
   const std::string source = store_host ? host::source_towards(*store_host).value_or("") : "";
@@ -103,7 +104,8 @@ Census take_census(Forum& forum, int rank, int label,
   Census census;
   census.crowded = is_crowded(cards, mine);
   bool all_share_loopback = true;
-  const std::string answer = fmt::format("{}{}", shares_loopback ? "y" : "n", leader - lower.begin());
+  const std::string answer =
+      fmt::format("{}{}", shares_loopback ? "y" : "n", leader - lower.begin());
   for (const std::string& of_rank : forum.share(answer)) {
     all_share_loopback &= of_rank.starts_with('y');
     census.leaders.push_back(std::stoi(of_rank.substr(1)));
@@ -114,7 +116,8 @@ Census take_census(Forum& forum, int rank, int label,
     if (census.leaders[other] != census.leaders[rank]) remote.push_back(&cards[other]);
   }
   if (remote.empty()) return census;
-  std::ranges::stable_partition(remote, [&](auto* card) { return card->addresses != mine.addresses; });
+  std::ranges::stable_partition(remote,
+                                [&](auto* card) { return card->addresses != mine.addresses; });
 
   const auto wanted = list_setting("SHOAL_INTERFACES");
   std::vector<Interface> candidates = host::pick_interfaces(all, wanted);

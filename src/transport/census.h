@@ -7,8 +7,8 @@ namespace shoal {
 
 // What a rank learns by comparing its machine with the others'.
 struct Census {
-  std::vector<int> leaders;  // For each rank, the lowest that it can share memory with.
-  bool crowded = false;      // The ranks under this kernel outnumber their CPUs.
+  std::vector<int> leaders;   // For each rank, the lowest that it can share memory with.
+  bool crowded = false;       // The ranks under this kernel outnumber their CPUs.
   host::Interface interface;  // The one that leads to the other nodes, if there are any.
 };
 

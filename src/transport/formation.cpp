@@ -27,9 +27,9 @@ std::unique_ptr<shm::Node> meet_node(const Formation& formation, Forum& forum,
     if (!is_ready) forum.check_for_errors();
     all.patrol(is_ready);
   };
-  auto met = shm::meet({roster.local_rank(all.rank),
-                        static_cast<int>(members.size()), all.group_name, all.timeout,
-                        all.crowded || crowded, 0, members, patrol}, forum.store_for_node(members[0]));
+  auto met = shm::meet({roster.local_rank(all.rank), static_cast<int>(members.size()),
+                        all.group_name, all.timeout, all.crowded || crowded, 0, members, patrol},
+                       forum.store_for_node(members[0]));
   if (!met.membership) {
     fail(ErrorKind::system, "ranks {} of group \"{}\" can no longer share memory",
          fmt::join(members, ", "), all.group_name);
@@ -40,12 +40,12 @@ std::unique_ptr<shm::Node> meet_node(const Formation& formation, Forum& forum,
 // Gives all ranks a network on their routes, or none of them. Returns the lowest rank's problem,
 // the same on all, or nothing.
 std::string connect(const Formation& formation, Forum& forum, Transports& transports,
-                    const std::function<const ucx::Context&()>& context) {
+                    const std::function<ucx::Route()>& route) {
   shm::Node& node = *transports.node;
   std::unique_ptr<Network> network;
   std::string problem;
   try {
-    network = std::make_unique<Network>(node, context());
+    network = std::make_unique<Network>(node, route());
   } catch (const Error& error) {
     problem = fmt::format("on {} ({}), {}", node.name_of(node.rank()), host::host_name(),
                           error.message());
@@ -60,11 +60,10 @@ std::string connect(const Formation& formation, Forum& forum, Transports& transp
 
   const auto last_call = [&node, find = formation.last_call](int rank) { return find(node, rank); };
   problem = network->join(std::move(contacts), last_call,
-                          std::min(formation.rendezvous.timeout / 2, longest_connect),
-                          [&] {
-    forum.check_for_errors();
-    formation.rendezvous.patrol(false);
-  });
+                          std::min(formation.rendezvous.timeout / 2, longest_connect), [&] {
+                            forum.check_for_errors();
+                            formation.rendezvous.patrol(false);
+                          });
   for (const std::string& of_rank : forum.share(problem)) {
     if (!of_rank.empty()) return of_rank;
   }
@@ -73,14 +72,13 @@ std::string connect(const Formation& formation, Forum& forum, Transports& transp
   return "";
 }
 
-const ucx::Context& rdma_context(const host::RdmaChoice& rdma) {
+ucx::Route rdma_route(const host::RdmaChoice& rdma) {
   if (!rdma.has_hardware) fail(ErrorKind::system, "there is no RDMA device");
   if (!rdma.problem.empty()) throw Error(ErrorKind::system, rdma.problem);
   const std::string ports = fmt::format("{}", fmt::join(rdma.ports, ","));
   std::string reason = "UCX offers no RDMA transport";
   try {
-    const ucx::Context& context = ucx::Context::get({true, ports});
-    if (context.has_rdma()) return context;
+    if (ucx::Context::get({true, ports})->has_rdma()) return {true, ports};
   } catch (const Error& error) {
     reason = error.message();
   }
@@ -97,9 +95,10 @@ void warn_of_fallback(const std::string& problem) {
     std::atomic<bool> already = false;
   };
   if (per_process<Warned>().already.exchange(true)) return;
-  warn(fmt::format("this job has RDMA hardware but uses TCP, which is much slower: {}\n"
-                   "SHOAL_REQUIRE_RDMA=1 makes this an error.",
-                   problem));
+  warn(
+      fmt::format("this job has RDMA hardware but uses TCP, which is much slower: {}\n"
+                  "SHOAL_REQUIRE_RDMA=1 makes this an error.",
+                  problem));
 }
 
 // RDMA if every rank can use it, and otherwise TCP on all.
@@ -119,7 +118,7 @@ void connect_best(const Formation& formation, Forum& forum, Transports& transpor
   if (has_hardware || is_required) {
     transports.place = fmt::format("{}, {}", host::host_name(), fmt::join(rdma.ports, ","));
     const std::string problem =
-        connect(formation, forum, transports, [&]() -> auto& { return rdma_context(rdma); });
+        connect(formation, forum, transports, [&] { return rdma_route(rdma); });
     if (problem.empty()) return inform(fmt::format("rank {} uses {}", all.rank, rdma.description));
     if (is_required) {
       fail(ErrorKind::system, "SHOAL_REQUIRE_RDMA is set, but {}", problem);
@@ -132,8 +131,8 @@ void connect_best(const Formation& formation, Forum& forum, Transports& transpor
   transports.place =
       devices ? fmt::format("{}, UCX_NET_DEVICES={}", host::host_name(), *devices)
               : fmt::format("{}, {} on {}", host::host_name(), interface.address, interface.name);
-  const std::string problem = connect(formation, forum, transports, [&]() -> auto& {
-    return ucx::Context::get({false, interface.name});
+  const std::string problem = connect(formation, forum, transports, [&] {
+    return ucx::Route{false, interface.name};
   });
   if (!problem.empty()) {
     fail(ErrorKind::system,
@@ -185,8 +184,8 @@ Transports derive_transports(const Formation& formation, Forum& forum, const Tra
   for (const int rank : ranks_in_parent) labels.push_back(parent.node->roster().node_of(rank));
   Transports transports{meet_node(formation, forum, labels, false), {}, parent.place};
   if (transports.node->roster().nodes() == 1) return transports;
-  const std::string problem = connect(formation, forum, transports,
-                                      [&]() -> auto& { return parent.network->context(); });
+  const std::string problem =
+      connect(formation, forum, transports, [&] { return parent.network->route(); });
   if (!problem.empty()) {
     fail(ErrorKind::system, "group \"{}\" cannot connect its nodes: {}",
          formation.rendezvous.group_name, problem);

@@ -60,7 +60,8 @@ void Links::post(int peer, Kind kind, std::uint64_t number, std::span<const std:
   }
   ucx::Bytes note;
   note.reserve(sizeof header + head.size() + body.size());
-  for (const auto part : {std::span<const std::byte>(std::as_bytes(std::span(&header, 1))), head, body}) {
+  for (const auto part :
+       {std::span<const std::byte>(std::as_bytes(std::span(&header, 1))), head, body}) {
     note.insert(note.end(), part.begin(), part.end());
   }
   worker_.post(peer, std::move(note));
@@ -169,9 +170,11 @@ std::optional<Error> Links::find_death() {
     // One that has never answered may have left long ago.
     if (!link.loss || link.has_left || !link.has_answered) continue;
     if (!has_passed(death_notice, link.ended_at)) continue;
-    return Error(ErrorKind::peer_lost,
-                 fmt::format("{} of group \"{}\" died or was cut off ({}: {})", roster_.name_of(peer),
-                             roster_.group_name(), contacts_[peer].place, *link.loss), peer);
+    return Error(
+        ErrorKind::peer_lost,
+        fmt::format("{} of group \"{}\" died or was cut off ({}: {})", roster_.name_of(peer),
+                    roster_.group_name(), contacts_[peer].place, *link.loss),
+        peer);
   }
   return std::nullopt;
 }
@@ -188,15 +191,21 @@ std::string Links::find_stalled() const {
   if (!lines.empty()) return lines;
   for (const auto& [peer, link] : links_) {
     if (!is_silent(link)) continue;
-    lines += fmt::format("\n  {}: {}, and it does not answer. It is stopped, or its host ({}) is "
-                         "down or cut off.",
-                         roster_.name_of(peer), link.last_call.text, contacts_[peer].place);
+    lines += fmt::format(
+        "\n  {}: it does not answer, so it is stopped, or its host ({}) is down or cut off. As "
+        "far as is known, {}.",
+        roster_.name_of(peer), contacts_[peer].place, link.last_call.text);
   }
   return lines;
 }
 
 void Links::patrol() {
   if (const auto death = find_death()) return node_.report(*death);
+  for (int rank = 0; rank < node_.size() && !inquiry_; ++rank) {
+    const shm::Member& member = node_.segment().member(rank);
+    const std::uint64_t number = member.inquiry_number.load(std::memory_order_acquire);
+    if (number != 0) return inquire(number, member.inquiry.get());
+  }
   if (!inquiry_) return;
   const std::string stalled = find_stalled();
   if (!stalled.empty()) node_.report({ErrorKind::timeout, inquiry_->text + stalled});
@@ -205,6 +214,9 @@ void Links::patrol() {
 void Links::inquire(std::uint64_t number, const std::string& headline) {
   if (inquiry_) return;
   inquiry_ = {number, headline};
+  shm::Member& me = node_.segment().member(node_.rank());
+  me.inquiry.set(headline);
+  me.inquiry_number.store(number, std::memory_order_release);
   for (const auto& [peer, link] : links_) post(peer, Kind::inquiry, number, bytes_of(headline));
   patrol();
 }

@@ -14,7 +14,7 @@ namespace shoal {
 using namespace std::chrono_literals;
 
 struct Network::Open {
-  explicit Open(const ucx::Context& context) : worker(context) {}
+  explicit Open(const ucx::Route& route) : worker(route) {}
 
   [[nodiscard]] std::uint64_t tag(int sender, int channel) const {
     return links->token() ^ (static_cast<std::uint64_t>(sender) << 8 | channel);
@@ -89,11 +89,11 @@ Network::Relief::~Relief() {
   --network_->sleepers_;
 }
 
-Network::Network(shm::Node& node, const ucx::Context& context)
+Network::Network(shm::Node& node, ucx::Route route)
     : node_(node),
-      context_(context),
+      route_(std::move(route)),
       summons_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
-      open_(std::make_unique<Open>(context)) {
+      open_(std::make_unique<Open>(route_)) {
   if (!summons_) fail_system("make an event descriptor");
 }
 

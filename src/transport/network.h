@@ -9,12 +9,9 @@
 #include "shoal/traffic.h"
 #include "transport/pipe.h"
 #include "transport/shm/node.h"
+#include "transport/ucx/route.h"
 
 namespace shoal {
-
-namespace ucx {
-class Context;
-}
 
 // How far a rank has come.
 struct LastCall {
@@ -47,10 +44,10 @@ class Network {
     Network* network_;
   };
 
-  Network(shm::Node& node, const ucx::Context& context);
+  Network(shm::Node& node, ucx::Route route);
   ~Network();
 
-  [[nodiscard]] const ucx::Context& context() const { return context_; }
+  [[nodiscard]] const ucx::Route& route() const { return route_; }
   [[nodiscard]] std::string address();
 
   // Links this rank, if it leads its node, to the leaders 1, 2, 4... nodes away on either side.
@@ -75,7 +72,9 @@ class Network {
   Status poll(int batch);
   // Returns whether anything happened.
   bool progress();
-  [[nodiscard]] bool has_transfers() const { return has_transfers_.load(std::memory_order_relaxed); }
+  [[nodiscard]] bool has_transfers() const {
+    return has_transfers_.load(std::memory_order_relaxed);
+  }
 
   // The error for a `call` whose batch waits for a rank that is gone, if it does.
   std::optional<Error> find_absence(int batch, std::uint64_t number, const std::string& call);
@@ -114,7 +113,7 @@ class Network {
   void await_event(bool of_network, Milliseconds limit, std::unique_lock<std::mutex>& lock);
 
   shm::Node& node_;
-  const ucx::Context& context_;
+  ucx::Route route_;
   shm::Mapping staging_;
   Descriptor summons_;
   std::atomic<bool> is_started_ = false;

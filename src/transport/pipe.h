@@ -30,7 +30,9 @@ class Pipe {
 class RingPipe final : public Pipe {
  public:
   RingPipe(const shm::Segment& segment, int rank, int peer)
-      : out_(segment, rank, peer), in_(segment, peer, rank), bell_(segment.member(peer).mail_bell) {}
+      : out_(segment, rank, peer),
+        in_(segment, peer, rank),
+        bell_(segment.member(peer).mail_bell) {}
 
   // Small enough that the reader can work on one part while the next is written.
   [[nodiscard]] std::size_t longest_payload() const override {

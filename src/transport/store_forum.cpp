@@ -28,7 +28,10 @@ class Naps {
 }  // namespace
 
 StoreForum::StoreForum(const shm::Rendezvous& rendezvous, Store& store, std::string census)
-    : rendezvous_(rendezvous), whole_store_(store), census_(std::move(census)), store_(store, census_ + "-") {}
+    : rendezvous_(rendezvous),
+      whole_store_(store),
+      census_(std::move(census)),
+      store_(store, census_ + "-") {}
 
 std::vector<std::string> StoreForum::share(const std::string& mine) {
   ++turn_;
@@ -108,7 +111,8 @@ void StoreForum::await_departures(Milliseconds patience) {
 
 // A rank that dies now is found by the group's first call.
 void StoreForum::adjourn() {
-  rendezvous_.rank == 0 ? await_departures(2s) : store_.set(fmt::format("done-{}", rendezvous_.rank), "");
+  rendezvous_.rank == 0 ? await_departures(2s)
+                        : store_.set(fmt::format("done-{}", rendezvous_.rank), "");
 }
 
 void StoreForum::abandon(const Error& error) {

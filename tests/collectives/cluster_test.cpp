@@ -14,9 +14,9 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
 struct NodeTraffic {
-  std::uint64_t bytes = 0;           // Of all its ranks.
-  std::uint64_t busiest_bytes = 0;   // Of one.
-  std::uint64_t rounds = 0;          // Of its leader.
+  std::uint64_t bytes = 0;          // Of all its ranks.
+  std::uint64_t busiest_bytes = 0;  // Of one.
+  std::uint64_t rounds = 0;         // Of its leader.
 };
 
 // What `call` sends from each node.
@@ -25,7 +25,8 @@ std::vector<NodeTraffic> measure(Communicator& comm, const std::function<void()>
   call();
   const Traffic after = comm.traffic();
   std::vector<std::uint64_t> all(2L * comm.size());
-  comm.all_gather(std::array{after.bytes_sent - before.bytes_sent, after.rounds - before.rounds}, all);
+  comm.all_gather(std::array{after.bytes_sent - before.bytes_sent, after.rounds - before.rounds},
+                  all);
   std::vector<NodeTraffic> nodes(comm.nodes());
   for (int rank = 0; rank < comm.size(); ++rank) {
     NodeTraffic& node = nodes[comm.node_of(rank)];
@@ -72,8 +73,30 @@ TEST(Cluster, SixteenNodesSendWhatTheFormulasSay) {
     EXPECT_EQ(comm.traffic().connections, nodes - 1);
 
     for (const NodeTraffic& node : measure(comm, [&] { comm.broadcast(whole, 5); })) {
-      EXPECT_LE(node.bytes, bytes + (nodes - 1) * header);
+      EXPECT_LE(node.bytes, bytes + (nodes - 1) * (header + 8 * per_node));
     }
+  });
+  EXPECT_THAT(statuses, Each(0));
+}
+
+TEST(Cluster, AChildForkedWhileUcxRunsIsToldWhyItCannotUseIt) {
+  if (is_sanitized) GTEST_SKIP() << "sanitizers refuse threads in the child of a process with some";
+  const Setting split("SHOAL_SPLIT", "2");
+  const auto statuses = run_as_processes(2, [](Communicator& comm) {
+    const ScratchFolder folder;
+    const pid_t child = fork();
+    if (child == 0) {
+      on_threads(2, [&](int rank) {
+        FileStore store(folder.path());
+        EXPECT_THAT(error_of(ErrorKind::system, [&] { Communicator(store, rank, 2); }),
+                    HasSubstr("was forked"));
+      });
+      _exit(HasFailure() ? 1 : 0);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+    comm.barrier();
   });
   EXPECT_THAT(statuses, Each(0));
 }
@@ -91,9 +114,11 @@ TEST(Cluster, NodesOfUnequalSizeSendTheSame) {
 TEST(Cluster, TellsNodesAndTransports) {
   const Setting split("SHOAL_SPLIT", " 7, 3 ,7");
   run_as_threads(3, [](Communicator& comm) {
-    EXPECT_THAT((std::array{comm.node_of(0), comm.node_of(1), comm.node_of(2)}), ElementsAre(0, 1, 0));
+    EXPECT_THAT((std::array{comm.node_of(0), comm.node_of(1), comm.node_of(2)}),
+                ElementsAre(0, 1, 0));
     for (int peer = 0; peer < 3; ++peer) {
-      EXPECT_THAT(comm.transport_to(peer), HasSubstr(comm.node_of(peer) == comm.node_of(comm.rank()) ? "shm" : "/"));
+      EXPECT_THAT(comm.transport_to(peer),
+                  HasSubstr(comm.node_of(peer) == comm.node_of(comm.rank()) ? "shm" : "/"));
     }
     EXPECT_EQ(comm.split(comm.rank() % 2).value().nodes(), 1);
     EXPECT_EQ(comm.split(comm.rank() / 2).value().nodes(), comm.rank() < 2 ? 2 : 1);
@@ -133,7 +158,8 @@ TEST(Cluster, NamesTheRanksThatNeverCame) {
   const ScratchFolder folder;
   on_threads(2, [&](int rank) {
     FileStore store(folder.path());
-    EXPECT_THAT(error_of(ErrorKind::timeout, [&] { Communicator(store, rank, 4, timing_out_after(300ms)); }),
+    EXPECT_THAT(error_of(ErrorKind::timeout,
+                         [&] { Communicator(store, rank, 4, timing_out_after(300ms)); }),
                 HasSubstr("rank 2, rank 3 did not join"));
   });
 }
@@ -199,8 +225,11 @@ TEST_P(ClusterFault, AStoppedRankIsNamedEverywhere) {
     if (comm.rank() == victim) raise(SIGSTOP);
     // The rank that waits least knows nothing of the victim.
     comm.set_timeout(comm.rank() == 5 ? 200ms : 20s);
-    EXPECT_THAT(error_of(ErrorKind::timeout, [&] { comm.barrier(); }),
-                HasSubstr("rank " + std::to_string(victim) + ": the last call it reached"));
+    const auto forever = [&] {
+      while (true) comm.barrier();
+    };
+    EXPECT_THAT(error_of(ErrorKind::timeout, forever),
+                HasSubstr("Missing:\n  rank " + std::to_string(victim) + ": "));
     if (comm.rank() == 5) {
       std::this_thread::sleep_for(200ms);
       kill(pid[0], SIGCONT);

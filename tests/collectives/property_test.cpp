@@ -154,7 +154,8 @@ class RandomCall {
         its_pieces.push_back(pieces[rank]);
         its_factors.push_back(factors[rank]);
       }
-      parts.push_back(reference_reduce(type_, is_mean ? ReduceOp::sum : op_, its_pieces, its_factors));
+      parts.push_back(
+          reference_reduce(type_, is_mean ? ReduceOp::sum : op_, its_pieces, its_factors));
     }
     // With zeros added, the mean has the right divisor.
     if (is_mean) parts.resize(size_, Bytes(parts[0].size()));
@@ -253,7 +254,8 @@ TEST(LongCalls, MatchTheReferenceAcrossNodes) {
   for (const auto& [layout, size] : {std::pair("2", 2), std::pair("0,1,1,2", 4)}) {
     const Setting split("SHOAL_SPLIT", layout);
     run_as_threads(size, [](Communicator& comm) {
-      for (int i = 0; i < (is_sanitized ? 4 : 16); ++i) RandomCall(comm, 100L * comm.size() + i, true).check();
+      for (int i = 0; i < (is_sanitized ? 4 : 16); ++i)
+        RandomCall(comm, 100L * comm.size() + i, true).check();
     });
   }
 }

@@ -21,7 +21,8 @@ std::optional<Error> Node::find_death() const {
     if (!has_died(rank)) continue;
     return Error(ErrorKind::peer_lost,
                  fmt::format("{} of group \"{}\" died (process {})", name_of(rank), group_name(),
-                             segment_.member(rank).pid), roster_.members(roster_.node())[rank]);
+                             segment_.member(rank).pid),
+                 roster_.members(roster_.node())[rank]);
   }
   return std::nullopt;
 }

@@ -42,7 +42,8 @@ Segment::Layout::Layout(std::size_t ranks)
 Descriptor Segment::make_file(int ranks) {
   constexpr int most_ranks = 1024;
   if (ranks > most_ranks) {
-    fail(ErrorKind::invalid_argument, "a group has at most {} ranks on a node, not {}", most_ranks, ranks);
+    fail(ErrorKind::invalid_argument, "a group has at most {} ranks on a node, not {}", most_ranks,
+         ranks);
   }
   Descriptor file = make_memory_file("shoal-group");
   resize(file, Layout(ranks).end);

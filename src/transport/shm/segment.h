@@ -41,6 +41,9 @@ struct Member {
   int dead_rank;
   Note failure;
   Note call;  // Filled only when ranks disagree.
+  // The call that it has timed out in, or 0, and what to say of it. Written once, the number last.
+  std::atomic<std::uint64_t> inquiry_number;
+  Note inquiry;
 };
 
 struct Common {

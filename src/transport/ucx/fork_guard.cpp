@@ -37,7 +37,8 @@ void drop_sockets(std::vector<int> epolls) {
       // The parent shares the epoll, and may since have added files under numbers that mean
       // something else here.
       // NOLINTNEXTLINE(cert-err34-c)
-      if (std::sscanf(line, "tfd: %d events: %*x data: %*x pos:%*d ino:%lx", &number, &inode) != 2 ||
+      if (std::sscanf(line, "tfd: %d events: %*x data: %*x pos:%*d ino:%lx", &number, &inode) !=
+              2 ||
           fstat(number, &status) != 0 || status.st_ino != inode) {
         continue;
       }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <map>
 #include <mutex>
 #include <sstream>
 
@@ -16,6 +15,10 @@ namespace shoal::ucx {
 namespace {
 
 using Variables = std::vector<std::pair<const char*, std::string>>;
+
+// While any context lives, UCX has a thread that accepts connections. A forked child lacks it.
+std::atomic<int> living_contexts = 0;
+std::atomic<std::uint64_t> depth_of_contexts = 0;
 
 // Sets the variables that the user has not, for as long as it lives. The environment is the one way
 // to configure UCX's transports that all of its versions share.
@@ -122,7 +125,8 @@ const Library& Library::get() {
 }
 
 void Library::check(ucs_status_t status, const char* action) const {
-  if (status != UCS_OK) fail(ErrorKind::system, "UCX cannot {}: {}", action, ucs_status_string(status));
+  if (status != UCS_OK)
+    fail(ErrorKind::system, "UCX cannot {}: {}", action, ucs_status_string(status));
 }
 
 std::string printed(const std::function<void(FILE*)>& print) {
@@ -136,20 +140,29 @@ std::string printed(const std::function<void(FILE*)>& print) {
   return {data, size};
 }
 
-Context& Context::get(const Route& route) {
-  struct Contexts {
-    std::mutex mutex;
-    std::map<Route, Context> by_route;
-  };
-  auto& contexts = per_process<Contexts>();
-  const std::lock_guard lock(contexts.mutex);
-  return contexts.by_route.try_emplace(route, route).first->second;
+std::shared_ptr<const Context> Context::get(const Route& route) {
+  if (living_contexts != 0 && depth_of_contexts != fork_depth()) {
+    fail(ErrorKind::system,
+         "this process was forked while its parent had a group that spans nodes, so it cannot use "
+         "UCX. Start it with \"spawn\" or \"forkserver\".");
+  }
+  const std::size_t id = std::hash<std::string>()(route.devices) + (route.rdma ? 1 : 0);
+  return per_process<WeakTable<const Context>>().find_or(
+      id, [&] { return std::make_shared<Context>(route); });
 }
 
 Context::Context(const Route& route)
     : route_(route),
       handle_(start(variables_for(route))),
-      has_rdma_(std::ranges::any_of(resources_of(handle_), is_rdma)) {}
+      has_rdma_(std::ranges::any_of(resources_of(handle_), is_rdma)) {
+  depth_of_contexts = fork_depth();
+  ++living_contexts;
+}
+
+Context::~Context() {
+  Library::get().ucp_cleanup(handle_);
+  --living_contexts;
+}
 
 ucp_worker_h Context::make_worker() const {
   const Library& api = Library::get();

@@ -3,8 +3,11 @@
 #include <ucp/api/ucp.h>
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
+
+#include "transport/ucx/route.h"
 
 namespace shoal::ucx {
 
@@ -36,22 +39,16 @@ struct Library {
 // What UCX's print functions write.
 std::string printed(const std::function<void(FILE*)>& print);
 
-// Which devices to use, unless the user's UCX_* variables say otherwise.
-struct Route {
-  auto operator<=>(const Route&) const = default;
-
-  bool rdma = false;
-  std::string devices;  // Separated by commas.
-};
-
-// UCX, set up for a route. It lasts as long as the process, and serves all of its groups.
+// UCX, set up for a route. The groups of a process share it.
 class Context {
  public:
-  static Context& get(const Route& route);
+  static std::shared_ptr<const Context> get(const Route& route);
 
   explicit Context(const Route& route);
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  ~Context();
 
-  [[nodiscard]] const Route& route() const { return route_; }
   [[nodiscard]] ucp_context_h handle() const { return handle_; }
   [[nodiscard]] bool has_rdma() const { return has_rdma_; }
 

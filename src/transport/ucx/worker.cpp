@@ -45,7 +45,8 @@ ucp_datatype_t copied_bytes() {
 
 }  // namespace
 
-Worker::Worker(const Context& context) : context_(context), handle_(context.make_worker()) {
+Worker::Worker(const Route& route)
+    : context_(Context::get(route)), handle_(context_->make_worker()) {
   ucp_am_handler_param_t handler{};
   handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
                        UCP_AM_HANDLER_PARAM_FIELD_ARG;
@@ -94,7 +95,7 @@ Worker::~Worker() {
   }
   fork_guard_.reset();
   api_.ucp_worker_destroy(handle_);
-  if (registration_ != nullptr) api_.ucp_mem_unmap(context_.handle(), registration_);
+  if (registration_ != nullptr) api_.ucp_mem_unmap(context_->handle(), registration_);
 }
 
 std::string Worker::address() const {
@@ -142,15 +143,15 @@ std::string Worker::transport_to(int peer) const {
 }
 
 void Worker::pin(std::span<std::byte> memory) {
-  if (!context_.has_rdma()) return;
+  if (!context_->has_rdma()) return;
   if (registration_ != nullptr) {
-    api_.ucp_mem_unmap(context_.handle(), std::exchange(registration_, nullptr));
+    api_.ucp_mem_unmap(context_->handle(), std::exchange(registration_, nullptr));
   }
   ucp_mem_map_params_t params{};
   params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
   params.address = memory.data();
   params.length = memory.size();
-  api_.check(api_.ucp_mem_map(context_.handle(), &params, &registration_), "register memory");
+  api_.check(api_.ucp_mem_map(context_->handle(), &params, &registration_), "register memory");
   pinned_ = memory;
 }
 
@@ -158,7 +159,7 @@ ucp_request_param_t Worker::params_for(std::span<const std::byte> memory) const 
   ucp_request_param_t params{};
   params.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
   params.memory_type = UCS_MEMORY_TYPE_HOST;
-  if (!context_.has_rdma()) return params;
+  if (!context_->has_rdma()) return params;
   if (memory.data() >= pinned_.data() && memory.data() < pinned_.data() + pinned_.size()) {
     params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
     params.memh = registration_;

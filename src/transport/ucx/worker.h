@@ -28,7 +28,7 @@ class Worker {
     std::string reason;
   };
 
-  explicit Worker(const Context& context);
+  explicit Worker(const Route& route);
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   // Cancels everything. No memory that was given to a transfer is used afterwards.
@@ -92,7 +92,7 @@ class Worker {
   void release_sent_notes();
 
   const Library& api_ = Library::get();
-  const Context& context_;
+  std::shared_ptr<const Context> context_;
   ucp_worker_h handle_;
   int descriptor_ = -1;
   std::optional<ForkGuard> fork_guard_;

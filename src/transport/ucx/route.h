@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+namespace shoal::ucx {
+
+// Which devices to use, unless the user's UCX_* variables say otherwise.
+struct Route {
+  bool rdma = false;
+  std::string devices;  // Separated by commas.
+};
+
+}  // namespace shoal::ucx
