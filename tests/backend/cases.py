@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from backend.checks import all_gather_single, reduce_scatter_single
+from ranks import nodes_of_ranks
 
 import shoal
 
@@ -54,20 +55,29 @@ def factor_of(rank):
 
 
 def reference(op, inputs):
-    """Combines in rank order, and 16-bit floats in float32 with one final rounding."""
+    """Combines each node's ranks in order, then the nodes. 16-bit floats round once in each."""
     dtype = inputs[0].dtype
-    is_integer = not (dtype.is_floating_point or dtype.is_complex)
-    arrays = [(x.float() if dtype in FLOATS[:2] else x).flatten().numpy() for x in inputs]
+
+    def widen(x):
+        return (x.float() if dtype in FLOATS[:2] else x).flatten().numpy()
+
+    def narrow(array):
+        return torch.from_numpy(array).to(dtype).reshape(inputs[0].shape)
+
+    arrays = [widen(x) for x in inputs]
+    if op == "AVG" and not (dtype.is_floating_point or dtype.is_complex):
+        total = sum(array.astype(object if dtype.itemsize == 8 else np.int64) for array in arrays)
+        return narrow((np.sign(total) * (abs(total) // len(arrays))).astype(arrays[0].dtype))
     if op == "PREMUL_SUM":
         arrays = [array * factor_of(rank) for rank, array in enumerate(arrays)]
-    if op == "AVG" and is_integer:
-        total = sum(array.astype(object if dtype.itemsize == 8 else np.int64) for array in arrays)
-        result = (np.sign(total) * (abs(total) // len(arrays))).astype(arrays[0].dtype)
-    else:
-        result = functools.reduce(COMBINE[op], arrays)
-        if op == "AVG":
-            result = result / len(arrays)
-    return torch.from_numpy(result).to(dtype).reshape(inputs[0].shape)
+    nodes = {}
+    for node, array in zip(nodes_of_ranks(), arrays, strict=True):
+        nodes.setdefault(node, []).append(array)
+    parts = [functools.reduce(COMBINE[op], members) for members in nodes.values()]
+    if len(parts) > 1:
+        parts = [widen(narrow(part)) for part in parts]
+    result = functools.reduce(COMBINE[op], parts)
+    return narrow(result / len(inputs) if op == "AVG" else result)
 
 
 def strides_of(layout, shape):

@@ -26,6 +26,7 @@ def lose_a_host(rank, size, fault, count):
     exchange("told", rank)
     with promptly():
         dist.destroy_process_group(group)
+    dist.group.WORLD.abort()  # A group in good health would wait a while for its farewells.
 
 
 @pytest.mark.parametrize(

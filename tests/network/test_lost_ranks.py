@@ -185,7 +185,7 @@ class CallsInWorker(torch.utils.data.Dataset):
         return 4
 
     def __getitem__(self, index):
-        with pytest.raises(RuntimeError, match=r"shoal: .*fork"):
+        with pytest.raises(ValueError, match=r"shoal: .*fork"):
             dist.barrier()
         return index
 

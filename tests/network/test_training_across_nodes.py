@@ -1,5 +1,7 @@
 """shoal.optim and checkpoints on several nodes."""
 
+import ctypes
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -41,6 +43,7 @@ def test_training_matches_one_process(layout, sharing):
 @on_nodes("01011", env={"SHOAL_KEEP_FREED_MIB": "0"})
 def test_one_copy_of_the_weights_a_node_and_one_of_the_state_in_all(rank, size):
     def held(moment):
+        ctypes.CDLL(None).malloc_trim(0)
         exchange(f"reached {moment}", rank)
         figures = (kernel_figure("/proc/self/smaps_rollup", f"Pss_{k}") for k in ("Anon", "Shmem"))
         return node_total(moment, rank, sum(figures))
@@ -61,7 +64,8 @@ def test_one_copy_of_the_weights_a_node_and_one_of_the_state_in_all(rank, size):
     weights = sum(parameter.nbytes for parameter in model)
     share = nodes_of_ranks().count(nodes_of_ranks()[rank]) / size
     # The gradient and two moments are sharded.
-    assert (held("after") - before) / weights == pytest.approx(1 + 3 * share, abs=0.5)
+    copies = (held("after") - before) / weights
+    assert copies == pytest.approx(1 + 3 * share, abs=0.5)
 
 
 def count_traffic(rank, size):

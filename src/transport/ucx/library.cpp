@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <mutex>
 #include <sstream>
+#include <utility>
 
 #include "base/fail.h"
 #include "base/process.h"
@@ -60,7 +61,19 @@ Variables variables_for(const Route& route) {
   return variables;
 }
 
+thread_local std::string logged_error;
+
+// Every rank would print the same lines, even of troubles that Shoal then works round.
+ucs_log_func_rc_t keep_error(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
+                             ucs_log_level_t level, const ucs_log_component_config_t* /*config*/,
+                             const char* format, va_list arguments) {
+  if (level != UCS_LOG_LEVEL_ERROR) return UCS_LOG_FUNC_RC_CONTINUE;
+  logged_error = printed([&](FILE* file) { std::vfprintf(file, format, arguments); });
+  return UCS_LOG_FUNC_RC_STOP;
+}
+
 Library load() {
+  const bool user_wants_log = setting("UCX_LOG_LEVEL").has_value();
   // Left alone, UCX takes over the handlers of SIGSEGV and SIGHUP, and logs to standard output.
   const Defaults defaults({{"UCX_ERROR_SIGNALS", ""},
                            {"UCX_DEBUG_SIGNO", "0"},
@@ -85,6 +98,7 @@ Library load() {
 #define SHOAL_FIND(name) library.name = reinterpret_cast<decltype(library.name)>(find(#name));
   SHOAL_UCX_FUNCTIONS(SHOAL_FIND)
 #undef SHOAL_FIND
+  if (!user_wants_log) library.ucs_log_push_handler(keep_error);
   return library;
 }
 
@@ -124,9 +138,14 @@ const Library& Library::get() {
   return library;
 }
 
+std::string Library::explain(ucs_status_t status) const {
+  const std::string logged = std::exchange(logged_error, "");
+  if (logged.empty()) return ucs_status_string(status);
+  return fmt::format("{} (UCX logged \"{}\")", ucs_status_string(status), logged);
+}
+
 void Library::check(ucs_status_t status, const char* action) const {
-  if (status != UCS_OK)
-    fail(ErrorKind::system, "UCX cannot {}: {}", action, ucs_status_string(status));
+  if (status != UCS_OK) fail(ErrorKind::system, "UCX cannot {}: {}", action, explain(status));
 }
 
 std::string printed(const std::function<void(FILE*)>& print) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ucp/api/ucp.h>
+#include <ucs/debug/log_def.h>
 
 #include <functional>
 #include <memory>
@@ -20,13 +21,17 @@ namespace shoal::ucx {
   each(ucp_request_free) each(ucp_tag_recv_nbx) each(ucp_tag_send_nbx) each(ucp_tag_send_sync_nbx) \
   each(ucp_worker_arm) each(ucp_worker_create) each(ucp_worker_destroy) \
   each(ucp_worker_get_address) each(ucp_worker_get_efd) each(ucp_worker_progress) \
-  each(ucp_worker_release_address) each(ucp_worker_set_am_recv_handler) each(ucs_status_string)
+  each(ucp_worker_release_address) each(ucp_worker_set_am_recv_handler) \
+  each(ucs_log_push_handler) each(ucs_status_string)
 // clang-format on
 
 // UCX, loaded on first use, so that a job on one node does not need it.
 struct Library {
   // Throws if it cannot be loaded.
   static const Library& get();
+
+  // In words, with the error that UCX has logged on this thread since the last call, if any.
+  [[nodiscard]] std::string explain(ucs_status_t status) const;
 
   // `action` completes "UCX cannot ...".
   void check(ucs_status_t status, const char* action) const;

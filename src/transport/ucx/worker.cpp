@@ -255,7 +255,7 @@ bool Worker::progress() {
 }
 
 void Worker::lose(int peer, ucs_status_t status) {
-  losses_.push_back({peer, api_.ucs_status_string(status)});
+  losses_.push_back({peer, api_.explain(status)});
 }
 
 bool Worker::arm() const {
