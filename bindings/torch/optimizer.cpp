@@ -36,6 +36,28 @@ at::Tensor dense_gradient(const at::Tensor& gradient, const ParameterSpec& param
   return in_memory_order(dense, parameter).contiguous();
 }
 
+// Whether nothing but autograd refers to its memory. The caller of backward may hold the gradient
+// that it passed, and overwrite it while we are still reducing.
+bool is_autograds_alone(const at::Tensor& gradient) {
+  if (!gradient.has_storage() || gradient.use_count() != 1) return false;
+  if (!gradient.is_view()) return gradient.storage().use_count() == 1;
+  return gradient.storage().use_count() == 2 && gradient._base().use_count() == 1;
+}
+
+// Newer releases of torch run post-accumulate hooks even if there was nothing to accumulate.
+bool torch_runs_hooks_without_gradient() {
+  struct Probe final : torch::autograd::PostAccumulateGradHook {
+    void operator()(const at::Tensor& tensor) override { tensor.mutable_grad() = tensor.detach(); }
+  };
+  static const bool answer = [] {
+    const at::Tensor leaf = at::zeros({}).requires_grad_();
+    torch::autograd::impl::set_post_acc_grad_hooks(leaf, std::make_unique<Probe>());
+    (*torch::autograd::impl::grad_accumulator(leaf))(variable_list(1));
+    return leaf.grad().defined();
+  }();
+  return answer;
+}
+
 std::uint64_t form_of(const ParameterSpec& parameter) {
   std::uint64_t hash = parameter.group;
   for (const std::int64_t dim : parameter.dim_order) {
@@ -140,11 +162,14 @@ void TorchOptimizer::add(std::vector<ParameterSpec> specs) {
   if (!core_.plan().buckets().empty()) release_freed_memory();
 }
 
-// A frozen parameter cannot be hooked. If it thaws, its first gradient is found in its .grad.
+// A frozen parameter is hooked too, since nothing would tell us when it thaws.
 void TorchOptimizer::hook(int index) {
   Parameter& parameter = parameters_[index];
-  if (!parameter.tensor.requires_grad()) return;
+  if (parameter.tensor.is_inference()) return;
+  const bool is_trainable = parameter.tensor.requires_grad();
+  parameter.tensor.set_requires_grad(true);
   auto accumulator = torch::autograd::impl::grad_accumulator(parameter.tensor);
+  parameter.tensor.set_requires_grad(is_trainable);
   if (accumulator == parameter.accumulator) return;
   accumulator->add_pre_hook(std::make_unique<GradientHook>(weak_from_this(), index));
   parameter.accumulator = std::move(accumulator);
@@ -188,13 +213,15 @@ bool TorchOptimizer::take_gradient(int index, const at::Tensor& gradient) {
     deliver(index, gradient, factor);
   }
   lock.unlock();
-  if (const auto& user_hook = torch::autograd::impl::post_acc_grad_hooks(tensor))
-    (*user_hook)(tensor);
+  const auto& user_hook = torch::autograd::impl::post_acc_grad_hooks(tensor);
+  if (user_hook && !torch_runs_hooks_without_gradient()) (*user_hook)(tensor);
   return true;
 }
 
 void TorchOptimizer::deliver(int index, const at::Tensor& gradient, double factor) {
+  const bool can_keep = is_autograds_alone(gradient);
   const auto dense = std::make_shared<at::Tensor>(dense_gradient(gradient, parameters_[index]));
+  if (!can_keep && gradient.has_storage() && dense->is_alias_of(gradient)) *dense = dense->clone();
   core_.reducer().deliver({index, array_of(*dense, false), dense}, factor);
 }
 
@@ -252,8 +279,7 @@ void TorchOptimizer::notice_changes() {
     assigned.emplace_back(index, gradient);
   }
   for (const auto& [index, gradient] : assigned) {
-    hook(index);
-    deliver(index, gradient.clone(), 1);
+    deliver(index, gradient, 1);
     parameters_[index].tensor.mutable_grad() = *parameters_[index].placeholder;
     parameters_[index].shows_placeholder = true;
   }
@@ -265,7 +291,6 @@ void TorchOptimizer::show_placeholders() {
     Parameter& parameter = parameters_[index];
     if (!parameter.placeholder || parameter.tensor.grad().defined()) continue;
     if (!parameter.tensor.requires_grad() || !owns(index)) continue;
-    hook(index);
     parameter.tensor.mutable_grad() = *parameter.placeholder;
     parameter.shows_placeholder = true;
   }
@@ -328,6 +353,10 @@ sharding::StepRequest TorchOptimizer::prepare_request() {
     const at::Tensor& gradient = given ? *given : tensor.grad();
     Input values;
     if (gradient.defined()) {
+      if (gradient.key_set().has(c10::DispatchKey::Python)) {
+        throw sharding::ParameterError(
+            index, "the gradient of {} is a tensor subclass, or belongs to another optimizer");
+      }
       values = array_of(local_gradients_.emplace_back(dense_gradient(gradient, parameter)), false);
     }
     locals_.push_back({index, weights, gradient.defined(), values, parameter.norm_weight});

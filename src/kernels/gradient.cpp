@@ -1,5 +1,7 @@
 #include "kernels/gradient.h"
 
+#include <cmath>
+
 #include "kernels/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -61,7 +63,23 @@ struct Sweep {
     }
     magnitude.add(
         run_of<What, 1>(hn::CappedTag<Lane, 1>(), sum, carry, values.data, whole, values.count));
+    if (std::isinf(magnitude.squares) && std::isfinite(magnitude.largest)) {
+      magnitude.squares = squares_in_double(What == Action::measure ? nullptr : sum, values);
+    }
     return magnitude;
+  }
+
+  // Of `sum` if there is one. For finite values whose squares overflow the lanes.
+  static double squares_in_double(const std::byte* sum, Input values) {
+    const hn::CappedTag<Lane, 1> one;
+    double squares = 0;
+    for (std::size_t at = 0; at < values.count; ++at) {
+      const double value =
+          hn::GetLane(sum != nullptr ? load_bits(one, sum + at * sizeof(Lane))
+                                     : Format::load(one, values.data + at * Format::size));
+      squares += value * value;
+    }
+    return squares;
   }
 
   static Magnitude run(Action what, std::byte* sum, double carry, Input values) {

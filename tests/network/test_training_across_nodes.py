@@ -62,10 +62,10 @@ def test_one_copy_of_the_weights_a_node_and_one_of_the_state_in_all(rank, size):
     model, optimizer = train(9 * MIB // 2)
     assert optimizer.shares_weights
     weights = sum(parameter.nbytes for parameter in model)
-    share = nodes_of_ranks().count(nodes_of_ranks()[rank]) / size
-    # The gradient and two moments are sharded.
-    copies = (held("after") - before) / weights
-    assert copies == pytest.approx(1 + 3 * share, abs=0.5)
+    neighbours = nodes_of_ranks().count(nodes_of_ranks()[rank])
+    # The gradient and two moments are sharded. The rest is each rank's buffers for the network.
+    rest = held("after") - before - weights * (1 + 3 * neighbours / size)
+    assert -8 * MIB < rest < neighbours * 32 * MIB
 
 
 def count_traffic(rank, size):

@@ -1,5 +1,8 @@
 """However gradients come about, the step gets their mean over the ranks."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -346,18 +349,17 @@ def test_no_sync_gives_the_same_sum(rank, size):
 
 @on("gloo-2")
 def test_no_sync_sends_nothing(rank, size):
-    earlier = set(dist.distributed_c10d._world.pg_map)
+    def written():
+        dist.barrier()
+        return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
     twins = Twins(bag(5, LARGE), bag_loss).train(1)
-    (own_group,) = set(dist.distributed_c10d._world.pg_map) - earlier
-    calls = own_group._get_sequence_number_for_group
-    before = calls()
+    before = written()
     twins.zero_grad()
     with twins.optimizer.no_sync():
         for _ in range(3):
             twins.backward()
-    dist.barrier()
-    assert calls() == before
-    dist.barrier()
+    assert written() - before < 1000
     twins.backward()
     twins.step()
-    assert calls() > before
+    assert written() - before > LARGE

@@ -34,7 +34,7 @@ def node_total(key, rank, measure):
     return sum(exchange(key, rank, measure()))
 
 
-@on_ranks(2, 4, env=KEEPS_NOTHING)
+@on_ranks(2, 4)
 def test_node_holds_16_bytes_a_parameter(rank, size):
     shoal.init()
     Twins(kind="AdamW").train(1)  # Pages in the code.

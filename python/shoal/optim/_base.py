@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NoReturn
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,9 @@ _log = logging.getLogger("shoal")
 
 _FIRST_DYNAMIC_SCALE = 2.0**16
 _GUARD_FIELDS = ("loss_scale", "skipped", "skipped_in_a_row", "good_in_a_row")
+
+# The optimizers that take gradients out of .grad.
+_taking: "WeakSet[ShardedOptimizer]" = WeakSet()
 
 
 class _NoState(dict[torch.Tensor, Any]):
@@ -170,6 +174,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         added = {p: number for number, group in groups for p in group["params"]}
         # Alone and with no scale to undo, there is no reason to take gradients out of .grad.
         takes_gradients = not self._is_alone or self._scales_loss
+        # An earlier optimizer takes the gradients of whatever is still in its memory.
+        taken = {p for other in _taking for p in other._parameters}
         specs = []
         dtensors = {}
         for index, (parameter, number) in enumerate(added.items(), len(self._parameters)):
@@ -181,6 +187,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 copies = _parameters.copies_of(parameter)
             elif takes_gradients:
                 placeholder = ShardedGradient(parameter, self._native, index)
+            elif parameter in taken:
+                parameter.data = parameter.data.clone()
             local = local_part(parameter)
             order = _parameters.dim_order(local)
             specs.append(native.ParameterSpec(local, order, number, placeholder, 1 / copies))
@@ -192,6 +200,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._given_ids = self._parameter_ids()
         plain = list(self._dtensors.values()) if takes_gradients else self._parameters
         _loss_scale.plain_parameters[self] = plain
+        if takes_gradients:
+            _taking.add(self)
 
     def _parameter_ids(self) -> list[list[int]]:
         return [list(map(id, group["params"])) for group in self.param_groups]
