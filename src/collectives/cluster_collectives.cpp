@@ -119,7 +119,8 @@ void ClusterCollectives::reduce_scatter(const Call& call) {
   guarded([&] {
     const TwoStages stages(call, roster_);
     const std::size_t bytes = call.count * size_of(call.type);
-    const bool fits = bytes <= roll_call_.room_alone() && TwoStages::can_do(call);
+    // A slip goes whole to every node, and each needs at most half of this one.
+    const bool fits = bytes <= roll_call_.room_alone() / 2 && TwoStages::can_do(call);
     std::size_t own_offset = 0;
     for (std::size_t rank = 0, end = 0; fits && rank < call.sends.size(); ++rank) {
       if (std::cmp_equal(rank, me_)) own_offset = end;
