@@ -32,9 +32,11 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 # Only the headers: the library is loaded when a group first spans nodes.
 find_path(UCX_INCLUDE_DIR ucp/api/ucp.h REQUIRED)
 
+include(cmake/unity.cmake)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(shoal SHARED ${sources})
 add_library(shoal::shoal ALIAS shoal)
+group_sources_by_folder(shoal)
 target_compile_features(shoal PUBLIC cxx_std_20)
 target_compile_definitions(shoal PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 target_compile_options(shoal PRIVATE -fno-semantic-interposition -fvisibility-inlines-hidden)

@@ -51,7 +51,7 @@ test-asan test-tsan: FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && ec
 # best alone. test-cpp runs them on all.
 test-asan test-tsan: test-%: | system-base system-gtest
 	cmake -S . -B build/$* -G Ninja -DSHOAL_BUILD_TESTS=ON -DSHOAL_SANITIZE=$(SANITIZERS) \
-		-DCMAKE_CXX_FLAGS_RELEASE="-O1 -march=native -DHWY_COMPILE_ONLY_STATIC"
+		-DCMAKE_CXX_FLAGS_RELEASE="-O1 -march=native -DHWY_COMPILE_ONLY_STATIC -w"
 	cmake --build build/$*
 	$(FIXED_ADDRESSES) $(CTEST) build/$*
 
@@ -77,7 +77,8 @@ lint: build-tests .venv/installed-lint | system-format system-tidy
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
-	run-clang-tidy -p build/python -j $(JOBS) -quiet -extra-arg=-fno-caret-diagnostics
+	run-clang-tidy -p build/python -j $(JOBS) -quiet -extra-arg=-fno-caret-diagnostics \
+		-extra-arg=-DHWY_COMPILE_ONLY_STATIC -extra-arg=-march=native
 
 format: .venv/installed-lint | system-format
 	@$(CLANG_FORMAT) -i $(CXX_FILES)

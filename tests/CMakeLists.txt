@@ -4,6 +4,7 @@ find_package(GTest REQUIRED)
 foreach(layer host kernels transport collectives sharding doctor rdma)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   add_executable(${layer}_test ${sources})
+  group_sources_by_folder(${layer}_test)
   target_include_directories(${layer}_test PRIVATE ${PROJECT_SOURCE_DIR}/src .)
   target_link_libraries(${layer}_test
     PRIVATE shoal fmt::fmt hwy::hwy GTest::gmock GTest::gtest_main)
@@ -14,7 +15,7 @@ endforeach()
 # The same tests again, with the ranks dealt to uneven nodes that are joined by UCX.
 foreach(layer collectives sharding)
   add_test(NAME ${layer}-across-nodes COMMAND ${layer}_test
-    --gtest_filter=-Sizes.Counts*:Sizes.ManyRanks:LongCalls.*:*Cluster*:*OnProcesses*)
+    --gtest_filter=-Sizes.Counts*:Sizes.ManyRanks:LongCalls.*:*Cluster*)
   set_tests_properties(${layer}-across-nodes PROPERTIES
     TIMEOUT 900 ENVIRONMENT SHOAL_SPLIT=0,1,0,2,1,0,3,0,2)
 endforeach()

@@ -10,10 +10,6 @@ namespace {
 // Shorter pieces would cost more in messages and connections than sharing the work saves.
 constexpr std::size_t shortest_piece = 4 * kib;
 
-std::span<const std::byte> bytes_of(Input array) {
-  return {array.data, array.bytes()};
-}
-
 }  // namespace
 
 Relay::Relay(shm::Node& node, Network& network, Rounds& rounds)
@@ -119,8 +115,8 @@ void Relay::send(int batch, Step step, int peer, Input data) {
   if (data.count == 0) return;
   const bool acknowledged = step % 8 == 7 && step + Batch::depth < steps_;
   network_.send(batch + static_cast<int>(step % Batch::depth), peer,
-                batch == Batch::parts_out ? Channel::parts : Channel::results, bytes_of(data),
-                acknowledged);
+                batch == Batch::parts_out ? Channel::parts : Channel::results,
+                {data.data, data.bytes()}, acknowledged);
 }
 
 void Relay::receive(int batch, Step step, int peer, Output room) {
