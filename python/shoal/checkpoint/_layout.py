@@ -26,7 +26,7 @@ class Block(NamedTuple):
 def check_tensor(tensor: torch.Tensor, what: str) -> None:
     """Raises unless the tensor's elements can be saved and loaded."""
     local = local_part(tensor)
-    if isinstance(local, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(local):
         raise Fault(f"{what} is not initialised yet; run the lazy module once first")
     if local.is_meta:
         raise Fault(f"{what} is on the meta device; give it memory first, as with to_empty()")

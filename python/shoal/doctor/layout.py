@@ -81,7 +81,8 @@ def _port(port: Findings) -> str:
 def _locked_memory(memory: Findings) -> str:
     if memory["limit_bytes"] is None:
         return "unlimited"
-    return f"{memory['limit_bytes'] // 1024} KiB" + ", lifted by CAP_IPC_LOCK" * memory["exempt"]
+    exemption = ", lifted by CAP_IPC_LOCK" if memory["exempt"] else ""
+    return f"{memory['limit_bytes'] // 1024} KiB{exemption}"
 
 
 def _gpu(gpu: Findings) -> Iterator[str]:

@@ -92,7 +92,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         is_number = isinstance(loss_scale, int | float) and 0 < loss_scale < math.inf
         if not is_number and loss_scale not in (None, "dynamic"):
             raise ValueError(f'shoal: loss_scale is {loss_scale!r}, not above 0 or "dynamic"')
-        if process_group == dist.GroupMember.NON_GROUP_MEMBER:
+        if process_group is not None and dist.get_rank(process_group) < 0:
             raise ValueError("shoal: this rank is not a member of process_group")
         self.max_grad_norm = max_grad_norm
         self.max_skipped_steps = max_skipped_steps
@@ -233,7 +233,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         """`loss.backward(**options)` under the loss scale. The gradients come out unscaled."""
         if not self._scales_loss:
-            return loss.backward(**options)
+            loss.backward(**options)
+            return
         self._backward_was_scaled = True
         with _loss_scale.undoing(self.loss_scale):
             (loss * self.loss_scale).backward(**options)

@@ -48,7 +48,8 @@ def copies_of(parameter: DTensor) -> int:
 
 def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     dims = range(tensor.dim())
-    return tuple(dims if tensor.is_contiguous() else sorted(dims, key=lambda d: -tensor.stride(d)))
+    strides = tensor.stride()
+    return tuple(dims if tensor.is_contiguous() else sorted(dims, key=lambda d: -strides[d]))
 
 
 def find_fault(parameter: torch.Tensor) -> str | None:
@@ -58,7 +59,7 @@ def find_fault(parameter: torch.Tensor) -> str | None:
         return f"is on {local.device}, and shoal.optim takes CPU tensors"
     if local.dtype not in _DTYPES:
         return f"is {local.dtype}, and shoal.optim takes float16, bfloat16, float32 and float64"
-    if isinstance(local, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(local):
         return "is not initialised yet; run the lazy module once first"
     if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"is a {type(local).__name__}, whose memory shoal.optim cannot update"
