@@ -116,8 +116,8 @@ Census take_census(Forum& forum, int rank, int label,
     if (census.leaders[other] != census.leaders[rank]) remote.push_back(&cards[other]);
   }
   if (remote.empty()) return census;
-  std::ranges::stable_partition(remote,
-                                [&](auto* card) { return card->addresses != mine.addresses; });
+  std::stable_partition(remote.begin(), remote.end(),
+                        [&](auto* card) { return card->addresses != mine.addresses; });
 
   const auto wanted = list_setting("SHOAL_INTERFACES");
   std::vector<Interface> candidates = host::pick_interfaces(all, wanted);

@@ -50,12 +50,13 @@ std::string connect(const Formation& formation, Forum& forum, Transports& transp
     problem = fmt::format("on {} ({}), {}", node.name_of(node.rank()), host::host_name(),
                           error.message());
   }
+  const Contact mine = network ? network->contact() : Contact();
   std::vector<Contact> contacts;
   for (const std::string& packed :
-       forum.share(pack({problem, network ? network->address() : "", transports.place}))) {
+       forum.share(pack({problem, mine.address, mine.tripwire_address, transports.place}))) {
     const auto field = unpack(packed);
     if (!field.at(0).empty()) return field.at(0);
-    contacts.push_back({field.at(1), field.at(2)});
+    contacts.push_back({field.at(1), field.at(2), field.at(3)});
   }
 
   const auto last_call = [&node, find = formation.last_call](int rank) { return find(node, rank); };
@@ -72,13 +73,13 @@ std::string connect(const Formation& formation, Forum& forum, Transports& transp
   return "";
 }
 
-ucx::Route rdma_route(const host::RdmaChoice& rdma) {
+ucx::Route rdma_route(const host::RdmaChoice& rdma, const host::Interface& interface) {
   if (!rdma.has_hardware) fail(ErrorKind::system, "there is no RDMA device");
   if (!rdma.problem.empty()) throw Error(ErrorKind::system, rdma.problem);
   const std::string ports = fmt::format("{}", fmt::join(rdma.ports, ","));
   std::string reason = "UCX offers no RDMA transport";
   try {
-    if (ucx::Context::get({true, ports})->has_rdma()) return {true, ports};
+    if (ucx::Context::get({true, ports})->has_rdma()) return {true, ports, interface.name};
   } catch (const Error& error) {
     reason = error.message();
   }
@@ -118,7 +119,7 @@ void connect_best(const Formation& formation, Forum& forum, Transports& transpor
   if (has_hardware || is_required) {
     transports.place = fmt::format("{}, {}", host::host_name(), fmt::join(rdma.ports, ","));
     const std::string problem =
-        connect(formation, forum, transports, [&] { return rdma_route(rdma); });
+        connect(formation, forum, transports, [&] { return rdma_route(rdma, interface); });
     if (problem.empty()) return inform(fmt::format("rank {} uses {}", all.rank, rdma.description));
     if (is_required) {
       fail(ErrorKind::system, "SHOAL_REQUIRE_RDMA is set, but {}", problem);

@@ -28,11 +28,12 @@ std::span<const std::byte> bytes_of(std::string_view text) {
 
 }  // namespace
 
-Links::Links(shm::Node& node, ucx::Worker& worker, std::vector<Contact> contacts,
-             std::function<LastCall(int)> last_call)
+Links::Links(shm::Node& node, ucx::Worker& worker, ucx::Tripwire& tripwire,
+             std::vector<Contact> contacts, std::function<LastCall(int)> last_call)
     : node_(node),
       roster_(node.roster()),
       worker_(worker),
+      tripwire_(tripwire),
       contacts_(std::move(contacts)),
       last_call_(std::move(last_call)) {
   // An address has its worker's random identifier.
@@ -45,6 +46,7 @@ Links::Link& Links::link_to(int peer) {
   const auto [entry, is_new] = links_.try_emplace(peer);
   if (is_new) {
     worker_.connect(peer, contacts_[peer].address);
+    tripwire_.tie(roster_.rank(), peer, contacts_[peer].tripwire_address);
     ping(peer, entry->second);
   }
   return entry->second;
@@ -91,9 +93,13 @@ bool Links::is_silent(const Link& link) {
 
 void Links::read() {
   for (ucx::Bytes& note : worker_.collect_notes()) read(std::move(note));
-  for (const auto& [peer, reason] : worker_.collect_losses()) {
-    Link& link = link_to(peer);
-    if (!link.loss) link.loss = reason;
+  record(worker_.collect_losses());
+}
+
+void Links::record(const std::vector<ucx::Worker::Loss>& losses) {
+  for (const ucx::Worker::Loss& loss : losses) {
+    Link& link = link_to(loss.peer);
+    if (!link.loss) link.loss = loss.reason;
     if (!link.ended_at) link.ended_at = Clock::now();
   }
 }

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "transport/network.h"
-#include "transport/ucx/worker.h"
+#include "transport/ucx/tripwire.h"
 
 namespace shoal {
 
@@ -19,8 +19,8 @@ namespace shoal {
 class Links {
  public:
   // `last_call` answers for the ranks of this node, by local rank.
-  Links(shm::Node& node, ucx::Worker& worker, std::vector<Contact> contacts,
-        std::function<LastCall(int)> last_call);
+  Links(shm::Node& node, ucx::Worker& worker, ucx::Tripwire& tripwire,
+        std::vector<Contact> contacts, std::function<LastCall(int)> last_call);
 
   // The same on all ranks of this group, and on no other.
   [[nodiscard]] std::uint64_t token() const { return token_; }
@@ -42,6 +42,7 @@ class Links {
   void read();
   // Sends the pings that are due.
   void ping();
+  void check_tripwire() { record(tripwire_.check()); }
   // Reports deaths, and the ranks that an inquiry asks for.
   void patrol();
 
@@ -96,6 +97,7 @@ class Links {
   void post_last_call(int peer, Kind kind);
   void ping(int peer, Link& link);
   void read(ucx::Bytes note);
+  void record(const std::vector<ucx::Worker::Loss>& losses);
   [[nodiscard]] static bool is_silent(const Link& link);
   [[nodiscard]] std::optional<Error> find_death();
   [[nodiscard]] std::string find_stalled() const;
@@ -103,6 +105,7 @@ class Links {
   shm::Node& node_;
   const Roster& roster_;
   ucx::Worker& worker_;
+  ucx::Tripwire& tripwire_;
   std::vector<Contact> contacts_;
   std::function<LastCall(int)> last_call_;
   std::uint64_t token_ = 0;

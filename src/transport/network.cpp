@@ -14,13 +14,14 @@ namespace shoal {
 using namespace std::chrono_literals;
 
 struct Network::Open {
-  explicit Open(const ucx::Route& route) : worker(route) {}
+  explicit Open(const ucx::Route& route) : worker(route), tripwire(route.tripwire) {}
 
   [[nodiscard]] std::uint64_t tag(int sender, int channel) const {
     return links->token() ^ (static_cast<std::uint64_t>(sender) << 8 | channel);
   }
 
   ucx::Worker worker;
+  ucx::Tripwire tripwire;
   std::optional<Links> links;  // From join() on.
 };
 
@@ -101,8 +102,10 @@ Network::~Network() {
   shut_down();
 }
 
-std::string Network::address() {
-  return if_open(std::string(), [](Open& open) { return open.worker.address(); });
+Contact Network::contact() {
+  return if_open(Contact(), [](Open& open) {
+    return Contact{open.worker.address(), open.tripwire.address(), ""};
+  });
 }
 
 std::string Network::join(std::vector<Contact> contacts, std::function<LastCall(int)> last_call,
@@ -113,7 +116,8 @@ std::string Network::join(std::vector<Contact> contacts, std::function<LastCall(
     awaited.insert({roster.leader(roster.node_at(steps)), roster.leader(roster.node_at(-steps))});
   }
   if_open([&](Open& open) {
-    open.links.emplace(node_, open.worker, std::move(contacts), std::move(last_call));
+    open.links.emplace(node_, open.worker, open.tripwire, std::move(contacts),
+                       std::move(last_call));
     for (const int peer : awaited) open.links->open(peer);
   });
   node_.beat();
@@ -215,6 +219,7 @@ void Network::watch() {
     if (clock.is_due()) {
       node_.beat();
       open_->links->ping();
+      open_->links->check_tripwire();
       if (is_started_) open_->links->patrol();
     }
     if (node_.has_failed()) break;

@@ -22,7 +22,8 @@ struct LastCall {
 // Where a rank can be reached.
 struct Contact {
   std::string address;  // Its worker's.
-  std::string place;    // For messages: "node7, 10.0.0.7 on eth0".
+  std::string tripwire_address;
+  std::string place;  // For messages: "node7, 10.0.0.7 on eth0".
 };
 
 // One rank's way to the other nodes of a group. Any thread may use it.
@@ -48,7 +49,8 @@ class Network {
   ~Network();
 
   [[nodiscard]] const ucx::Route& route() const { return route_; }
-  [[nodiscard]] std::string address();
+  // With no place.
+  [[nodiscard]] Contact contact();
 
   // Links this rank, if it leads its node, to the leaders 1, 2, 4... nodes away on either side.
   // Returns what went wrong, or nothing. `patrol` is called while it waits.

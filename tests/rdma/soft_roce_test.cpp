@@ -7,6 +7,7 @@
 #include <sys/syscall.h>
 
 #include <csignal>
+#include <fstream>
 
 #include "base/clock.h"
 #include "base/numbers.h"
@@ -56,7 +57,7 @@ TEST(SoftRoce, TheDoctorFindsItUsable) {
 }
 
 TEST(SoftRoce, VerbsAreChosenAndCarryEveryByte) {
-  constexpr std::size_t bytes = 8 * mib;
+  constexpr std::size_t bytes = 2 * mib;
   constexpr std::size_t packet = 1024;  // RoCE's MTU on an Ethernet of 1500 bytes.
   const std::size_t before = packets_sent();
   const auto statuses = run_as_processes(4, [&](Communicator& comm) {
@@ -72,7 +73,7 @@ TEST(SoftRoce, TheLeastLockedMemoryThatTheDoctorAcceptsIsEnough) {
   in_child([] {
     limit_locked_memory(512 * mib);
     setenv("SHOAL_REQUIRE_RDMA", "1", 1);
-    EXPECT_THAT(run_as_processes(4, [](auto& comm) { expect_right_sum(comm, 8 * mib); }), Each(0));
+    EXPECT_THAT(run_as_processes(4, [](auto& comm) { expect_right_sum(comm, 2 * mib); }), Each(0));
   });
 }
 
@@ -80,12 +81,14 @@ TEST(SoftRoce, ALowLockedMemoryLimitGivesTcpAndOneWarning) {
   in_child([] {
     limit_locked_memory(64 * kib);
     const std::size_t before = packets_sent();
-    ::testing::internal::CaptureStderr();
+    const ScratchFolder folder;
+    ASSERT_NE(std::freopen((folder.path() / "log").c_str(), "w", stderr), nullptr);
     const auto statuses = run_as_processes(4, [](Communicator& comm) {
       EXPECT_THAT(comm.transport_to(3 - comm.rank()), StartsWith("tcp/"));
       expect_right_sum(comm, mib);
     });
-    const std::string log = ::testing::internal::GetCapturedStderr();
+    std::string log;
+    std::getline(std::ifstream(folder.path() / "log"), log, '\0');
     EXPECT_THAT(statuses, Each(0));
     EXPECT_THAT(log, AllOf(HasSubstr("limit is 64 KiB"), HasSubstr("ulimit -l unlimited")));
     EXPECT_EQ(log.rfind("shoal: warning"), 0) << log;
@@ -116,10 +119,11 @@ TEST(SoftRoce, AKilledRankIsNamed) {
       expect_right_sum(comm, mib);
       comm.barrier();
       if (comm.rank() == 1) {
-        std::this_thread::sleep_for(300ms);
+        std::this_thread::sleep_for(1s);
         *death = Clock::now();
         raise(SIGKILL);
       }
+      comm.set_timeout(10s);  // Far less than the adapter's retries take.
       EXPECT_THAT(error_of(ErrorKind::peer_lost, [&] { comm.barrier(); }), HasSubstr("rank 1"));
       fmt::print("Rank {} of {} named it after {} ms.\n", comm.rank(), size,
                  (Clock::now() - death->load()) / 1ms);

@@ -5,8 +5,8 @@
 set -euo pipefail
 
 # Emulation is slow, so the sweeps of random calls run on a few rank counts, and the tests of sizes
-# not at all. Ranks/*/n has n + 1 ranks.
-filter=${2:-'*-Sizes.*:Ranks/*/0:Ranks/*/3:Ranks/*/5:Ranks/*/6:Ranks/*/7:Ranks/*/8'}
+# and layouts not at all. rdma_test has the killed ranks. Ranks/*/n has n + 1 ranks.
+filter=${2:-'*-Sizes.*:LongCalls.*:*Cluster*:Processes.*:Ranks/*/0:Ranks/*/3:Ranks/*/5:Ranks/*/6:Ranks/*/7:Ranks/*/8'}
 
 # UCX 1.13 drops Soft-RoCE's datagrams when it checks their destination.
 export UCX_UD_VERBS_ETH_DGID_CHECK=n SHOAL_SPLIT=2
@@ -16,7 +16,8 @@ export UCX_UD_VERBS_ETH_DGID_CHECK=n SHOAL_SPLIT=2
 verbs_packets() { cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts; }
 tcp_segments() { awk '$1 == "Tcp:" { sent = $12 } END { print sent }' /proc/net/snmp; }
 verbs=$(verbs_packets) tcp=$(tcp_segments)
-SHOAL_REQUIRE_RDMA=1 "$1/collectives_test" --gtest_filter="$filter"
+# Given no interface, TCP does not even watch for dead ranks.
+UCX_NET_DEVICES=rxe0:1 SHOAL_REQUIRE_RDMA=1 "$1/collectives_test" --gtest_filter="$filter"
 verbs=$(($(verbs_packets) - verbs)) tcp=$(($(tcp_segments) - tcp))
 
 echo "The collective tests sent $verbs packets over verbs and $tcp over TCP."

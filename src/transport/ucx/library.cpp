@@ -53,6 +53,8 @@ Variables variables_for(const Route& route) {
                       {"UCX_MEMTYPE_CACHE", "n"},
                       // Otherwise a host that drops packets blocks the caller for minutes.
                       {"UCX_TCP_CONN_NB", "y"},
+                      // Silence is for the group's timeout to judge.
+                      {"UCX_TCP_KEEPIDLE", "inf"},
                       // A chunk and its header in one system call. The default is 8 KiB.
                       {"UCX_TCP_TX_SEG_SIZE", "257K"},
                       {"UCX_TCP_RX_SEG_SIZE", "257K"}};
