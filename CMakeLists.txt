@@ -48,9 +48,8 @@ target_link_libraries(shoal
 if(SKBUILD)
   install(TARGETS shoal LIBRARY DESTINATION shoal)
   add_subdirectory(bindings/core)
-else()
-  include(cmake/install.cmake)
 endif()
+include(cmake/install.cmake)
 
 if(SHOAL_BUILD_TORCH)
   add_subdirectory(bindings/torch)

@@ -11,10 +11,10 @@ CTEST := ctest --output-on-failure --no-tests=error --test-dir
 
 # Versions of clang-format disagree, and the sources follow version 14.
 CLANG_FORMAT = $$(command -v clang-format-14 || echo clang-format)
-CXX_FILES = $(shell find include src bindings tests benchmarks -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find include src bindings tests benchmarks examples -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test lint format test-cpp test-asan test-tsan test-python test-torch-suite \
-	test-network test-rdma bench build-tests
+	test-network test-rdma test-paddle bench build-tests
 # The builds are parallel inside, and several targets share build/python.
 .NOTPARALLEL:
 
@@ -68,6 +68,13 @@ test-rdma: | system-base system-gtest system-rdma
 	cmake -S . -B build/rdma -G Ninja -DSHOAL_BUILD_TESTS=ON
 	cmake --build build/rdma --target collectives_test rdma_test
 	tests/rdma/guest.sh build/guest tests/rdma/suite.sh build/rdma/tests $(ARGS)
+
+# A wheel that is built without torch, in an environment that has PaddlePaddle and no torch.
+test-paddle: build/peers/mpich/installed
+	test -d build/paddle || .venv/bin/uv venv --python .venv/bin/python build/paddle
+	SHOAL_WITHOUT_TORCH=1 .venv/bin/uv pip install --system-certs --python build/paddle/bin/python \
+		--reinstall-package shoal --group paddle .
+	build/paddle/bin/pytest tests/with_paddle $(ARGS)
 
 test-torch-suite: build .venv/installed-test
 	.venv/bin/python tests/torch_suite/run.py $(ARGS)

@@ -1,6 +1,6 @@
 // Times Shoal against the MPI library that this program was built with, in the same processes.
 //
-//     mpiexec -n 2 against_mpich STORE_FOLDER SECONDS [COLLECTIVE DTYPE COUNT]...
+//     mpiexec -n 2 against_mpich SCRATCH_FOLDER SECONDS [COLLECTIVE DTYPE COUNT]...
 //
 // Prints a line of JSON for each cell and contender. `make bench` runs it and makes the tables.
 
@@ -18,6 +18,7 @@
 
 #include "contenders.h"
 #include "lockstep.h"
+#include "shoal/mpi.h"
 #include "shoal/shoal.h"
 #include "workload.h"
 
@@ -86,14 +87,11 @@ void print(std::size_t cell, const Contender& contender, Record record) {
 
 void run(const std::vector<std::string>& arguments) {
   if (arguments.size() % 3 != 2) {
-    throw std::invalid_argument("expected STORE_FOLDER SECONDS [COLLECTIVE DTYPE COUNT]...");
+    throw std::invalid_argument("expected SCRATCH_FOLDER SECONDS [COLLECTIVE DTYPE COUNT]...");
   }
-  int rank = 0;
-  int ranks = 0;
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-  FileStore store(arguments[0]);
-  Communicator comm(store, rank, ranks);
+  Communicator comm = from_mpi(MPI_COMM_WORLD);
+  const int rank = comm.rank();
+  const int ranks = comm.size();
   Lockstep lockstep(arguments[0] + "/lockstep", rank, ranks);
   const Seconds length(std::stod(arguments[1]));
 

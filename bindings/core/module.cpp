@@ -8,10 +8,12 @@ namespace py = pybind11;
 
 namespace shoal::core_binding {
 
+void define_arrays(py::module_& module);
 void define_doctor(py::module_& module);
 
 PYBIND11_MODULE(_core, module) {
   py::register_local_exception<Error>(module, "Error", PyExc_RuntimeError);
+  define_arrays(module);
   define_doctor(module);
 }
 

@@ -3,26 +3,16 @@
 #include <pybind11/pybind11.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "../interrupt.h"
 #include "backend.h"
 #include "errors.h"
 
 namespace py = pybind11;
 
 namespace shoal::torch_binding {
-namespace {
 
-unsigned long main_thread = 0;
-
-}  // namespace
-
-// Only Ctrl-C ends a wait. Handlers of other signals run once the call is over, as they do with
-// other backends, so that they may make collective calls themselves.
 void check_python_interrupt() {
-  if (PyThread_get_thread_ident() != main_thread || Py_IsInitialized() == 0) return;
-  const py::gil_scoped_acquire gil;
-  if (PyOS_InterruptOccurred() == 0) return;
-  PyErr_SetInterrupt();
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  binding::check_interrupt();
 }
 
 void without_gil(const std::function<void()>& body) {
@@ -35,8 +25,7 @@ void define_optimizer(py::module_& module);
 
 PYBIND11_MODULE(_torch, module) {
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
-  main_thread =
-      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  binding::note_main_thread();
 
   pass_lazy_views_to_backend();
   define_optimizer(module);

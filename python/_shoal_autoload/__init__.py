@@ -9,6 +9,6 @@ import sys
 
 def on_torch_import() -> None:
     if "shoal" in sys.modules:
-        from shoal._backend import register
+        from shoal._backend import register_if_built
 
-        register()
+        register_if_built()

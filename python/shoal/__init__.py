@@ -9,9 +9,14 @@ if TYPE_CHECKING:
     from shoal._init import init
     from shoal._memory import empty
     from shoal._topology import node_of, traffic, transport_to
+    from shoal.arrays import ArgumentError, Communicator, Error, Work
     from shoal.checkpoint import export_model, load_checkpoint, save_checkpoint
 
 __all__ = [
+    "ArgumentError",
+    "Communicator",
+    "Error",
+    "Work",
     "checkpoint",
     "empty",
     "export_model",
@@ -24,8 +29,9 @@ __all__ = [
     "transport_to",
 ]
 
-# These need torch, which takes seconds to import, so they load on first use.
+# Most of these need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
+    **dict.fromkeys(("ArgumentError", "Communicator", "Error", "Work"), "shoal.arrays"),
     "empty": "shoal._memory",
     "export_model": "shoal.checkpoint",
     "init": "shoal._init",
@@ -47,6 +53,6 @@ def __getattr__(name: str) -> Any:
 
 
 if "torch" in sys.modules:
-    from shoal._backend import register as _register
+    from shoal._backend import register_if_built as _register
 
     _register()

@@ -5,6 +5,14 @@ import multiprocessing.util
 import os
 from typing import Any
 
+from shoal._torch_build import built_against
+
+
+def register_if_built() -> None:
+    """For imports, which must work even if Shoal was built without torch."""
+    if built_against():
+        register()
+
 
 def register() -> None:
     import torch.distributed as dist

@@ -72,6 +72,13 @@ std::shared_ptr<Group> Group::form(Store& store, int rank, int size, GroupOption
   });
 }
 
+Communicator Group::form(Forum& forum, int rank, int size, GroupOptions options) {
+  const auto form = [&](const Formation& formation, auto&) {
+    return form_transports(formation, forum, std::nullopt);
+  };
+  return {form_with(rank, size, std::move(options), form), true};
+}
+
 std::shared_ptr<Group> Group::derive(Forum& forum, int rank, GroupOptions options) {
   const auto size = static_cast<int>(options.ranks_in_parent.size());
   return form_with(rank, size, std::move(options), [&](const Formation& formation, auto& given) {

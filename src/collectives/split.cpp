@@ -1,13 +1,12 @@
 #include "collectives/split.h"
 
-#include <algorithm>
 #include <array>
 
 #include "transport/formation.h"
 
 namespace shoal {
 
-std::vector<std::string> SplitForum::share(const std::string& mine) {
+std::vector<std::string> SplitForum::exchange(const std::string& mine) {
   ++shares_;
   std::vector<std::uint64_t> lengths(parent_.size());
   parent_.all_gather(std::array<std::uint64_t, 1>{mine.size()}, lengths);
@@ -22,35 +21,9 @@ std::vector<std::string> SplitForum::share(const std::string& mine) {
   return of_members;
 }
 
-Store& SplitForum::store_for_node(int leader) {
-  leader_ = leader;
-  // A rank that is alone on its node has no use for the store.
-  const auto is_neighbour = [&](int member) {
-    return parent_.node_of(member) == parent_.node_of(parent_.rank());
-  };
-  if (std::ranges::count_if(members_, is_neighbour) == 1) share_invitations("");
-  return *this;
-}
-
-void SplitForum::share_invitations(const std::string& mine) {
-  if (shares_ != 0) return;
-  const std::vector<std::string> all = share(mine);
-  if (!all.empty()) invitation_ = unpack(all[leader_]);
-}
-
-void SplitForum::set(const std::string& key, const std::string& value) {
-  share_invitations(pack({key, value}));
-}
-
-std::optional<std::string> SplitForum::find(const std::string& key) {
-  share_invitations("");
-  if (invitation_.empty() || invitation_[0] != key) return std::nullopt;
-  return invitation_[1];
-}
-
 void SplitForum::finish() {
-  share_invitations("");
-  while (parent_.nodes() > 1 && shares_ < 1 + shares_to_derive) share("");
+  share_invitations();
+  while (shares_ < 1 + (parent_.nodes() > 1 ? shares_to_derive : 0)) exchange("");
 }
 
 }  // namespace shoal

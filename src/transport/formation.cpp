@@ -145,13 +145,8 @@ void connect_best(const Formation& formation, Forum& forum, Transports& transpor
 }
 
 Transports form_across_nodes(const Formation& formation, StoreForum& forum, Store& store) {
-  const shm::Rendezvous& all = formation.rendezvous;
   try {
-    const Census census = take_census(forum, all.rank, all.label, store.host());
-    Transports transports{meet_node(formation, forum, census.leaders, census.crowded), {}, ""};
-    if (transports.node->roster().nodes() > 1) {
-      connect_best(formation, forum, transports, census.interface);
-    }
+    Transports transports = form_transports(formation, forum, store.host());
     forum.adjourn();
     return transports;
   } catch (const Error& error) {
@@ -177,6 +172,17 @@ Transports form_transports(const Formation& formation, Store& store) {
       continue;
     }
   }
+}
+
+Transports form_transports(const Formation& formation, Forum& forum,
+                           const std::optional<std::string>& store_host) {
+  const shm::Rendezvous& all = formation.rendezvous;
+  const Census census = take_census(forum, all.rank, all.label, store_host);
+  Transports transports{meet_node(formation, forum, census.leaders, census.crowded), {}, ""};
+  if (transports.node->roster().nodes() > 1) {
+    connect_best(formation, forum, transports, census.interface);
+  }
+  return transports;
 }
 
 Transports derive_transports(const Formation& formation, Forum& forum, const Transports& parent,

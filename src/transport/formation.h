@@ -21,6 +21,10 @@ struct Formation {
 // Finds the other ranks through the store. A group on one node needs one value from it, and no UCX.
 Transports form_transports(const Formation& formation, Store& store);
 
+// The same through a forum. `store_host` is a hint of which interface leads to the other nodes.
+Transports form_transports(const Formation& formation, Forum& forum,
+                           const std::optional<std::string>& store_host);
+
 // How many times derive_transports() calls Forum::share(), at most.
 inline constexpr int shares_to_derive = 2;
 

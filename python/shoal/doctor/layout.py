@@ -64,7 +64,8 @@ def _torch(torch: Findings | None) -> str:
         return "not installed"
     gpus = [f"{name} {torch[key]}" for key, name in GPU_BUILDS.values() if torch[key]]
     build = ", ".join(gpus) or "CPU only"
-    return f"{torch['version']} ({build}); Shoal was built against {torch['shoal_built_against']}"
+    built_against = torch["shoal_built_against"] or "none"
+    return f"{torch['version']} ({build}); Shoal was built against {built_against}"
 
 
 def _near(device: Findings) -> str:

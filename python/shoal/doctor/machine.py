@@ -40,7 +40,8 @@ def _torch() -> Findings | None:
 def _torch_problems(machine: Findings) -> list[tuple[str, str]]:
     torch = machine["torch"]
     if torch is None:
-        return [("PyTorch is not installed.", "pip install 'shoal[torch]'")]
+        missing = ("PyTorch is not installed.", "pip install 'shoal[torch]'")
+        return [missing] if _torch_build.built_against() else []
     mismatch = _torch_build.mismatch(torch["version"])
     vendors = {gpu["vendor"] for gpu in machine["gpus"]}
     builds = [build for vendor, build in GPU_BUILDS.items() if vendor in vendors]

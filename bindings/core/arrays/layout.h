@@ -1,0 +1,30 @@
+// The types and strides of DLPack tensors.
+
+#pragma once
+
+#include <optional>
+
+#include "dlpack.h"
+#include "shoal/array.h"
+
+namespace shoal::array_binding {
+
+std::optional<DataType> type_of(const dlpack::Tensor& tensor);
+
+std::size_t count_of(const dlpack::Tensor& tensor);
+
+inline std::byte* first_of(const dlpack::Tensor& tensor) {
+  return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+}
+
+// Whether the elements lie in logical order, aligned and with no gaps.
+bool is_dense(const dlpack::Tensor& tensor);
+
+// False only if no two elements share memory.
+bool may_overlap_itself(const dlpack::Tensor& tensor);
+
+// Copies between a tensor and its elements in logical order.
+void pack(const dlpack::Tensor& from, std::byte* to);
+void unpack(const std::byte* from, const dlpack::Tensor& to);
+
+}  // namespace shoal::array_binding
