@@ -1,0 +1,70 @@
+"""Finds the launcher that started this process, and the job's other ranks. Imports no torch.
+
+    launch = shoal.launch.find()
+    launch.launcher  # "torchrun", "Open MPI", "MPICH", "Intel MPI", "srun", "PyTorchJob",
+                     # "TrainJob", "RANK and WORLD_SIZE" or "none"
+    launch.rank, launch.size, launch.local_rank, launch.local_size
+
+    with shoal.launch.meet(launch, timeout) as store:  # Collective.
+        ...  # Form a group on it.
+
+The store is a `shoal._core.Store`, which a binding takes as `shoal::Store&`. It is needed only
+while a group forms, and ranks may meet any number of times. Both calls are `shoal::Launch` of
+<shoal/launch.h>, which C++ uses directly:
+
+    const auto launch = shoal::Launch::find();
+    shoal::Communicator comm(*launch.meet(timeout, check_interrupt), launch.rank, launch.size);
+"""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, Protocol
+
+core: Any = importlib.import_module("shoal._core")
+
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+
+
+class Launch(Protocol):
+    launcher: str
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    host: str
+    port: int
+
+    @property
+    def has_agent_store(self) -> bool:
+        """Whether torchrun keeps a store at `host` and `port`."""
+
+    @property
+    def is_on_one_host(self) -> bool: ...
+
+
+class Store(Protocol):
+    def set(self, key: str, value: str) -> None: ...
+
+    def find(self, key: str) -> str | None:
+        """Does not wait."""
+
+    def host(self) -> str | None:
+        """The address at which this rank reached the store, unless it keeps the store itself."""
+
+
+def find() -> Launch:
+    """Reads the environment. Without a launcher, the job is this process."""
+    launch: Launch = core.Launch.find()
+    return launch
+
+
+@contextlib.contextmanager
+def meet(launch: Launch, timeout: timedelta | None = None) -> Iterator[Store]:
+    """Waits out a host whose name or port is not up yet. Failures are RuntimeErrors."""
+    store = core.meet(launch, DEFAULT_TIMEOUT if timeout is None else timeout)
+    try:
+        yield store
+    finally:
+        store.close()
