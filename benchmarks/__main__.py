@@ -8,6 +8,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from benchmarks import against_mpi, checkpoint, memory, through_torch
+from benchmarks.arrays import section as arrays
 from benchmarks.hosts import HostError
 from benchmarks.network import slow_link, two_hosts
 from benchmarks.plan import BUILD, SUITES, Plan
@@ -23,6 +24,7 @@ from shoal.bench.sizes import parse_size
 _SECTIONS = {
     "mpi": against_mpi.run,
     "torch": through_torch.run_two_ranks,
+    "arrays": arrays.run,
     "eight-ranks": through_torch.run_eight_ranks,
     "memory": memory.run,
     "step": step.run_gpt2,
@@ -68,7 +70,7 @@ def _describe_machine() -> str:
     folders = [*sys.path, *map(str, BUILD.glob("peers/*"))]
     versions = [
         f"{name} {found.version}"
-        for name in ("shoal", "torch", "transformers", "deepspeed", "openmpi", "mpich")
+        for name in ("shoal", "torch", "transformers", "deepspeed", "openmpi", "mpich", "mpi4py")
         if (found := next(iter(distributions(name=name, path=folders)), None))
     ]
     return (

@@ -6,8 +6,8 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from benchmarks.mpi_libraries import LIBRARIES, Mpi, prefix_of
 from benchmarks.plan import BUILD, MAIN_SUITE, Plan, Timings, collect
 from benchmarks.report import Speedups, Targets, only, print_timings, speedups
 from shoal._command import CommandError
@@ -30,40 +30,18 @@ and `MPI_Reduce_scatter_block`. MPI's broadcast root does not wait for the other
 _COLUMNS = {"openmpi": "Open MPI", "mpich": "MPICH", "shoal": "Shoal", "shoal+shared": "shared"}
 
 
-@dataclass(frozen=True)
-class Mpi:
-    """How to start its ranks."""
-
-    options: list[str]
-    environment: dict[str, str]
-    prefix: Sequence[str] = ()
-
-
-# The environments keep the ranks to shared memory and loopback.
-_LIBRARIES = {
-    "openmpi": Mpi(
-        ["--allow-run-as-root", "--bind-to", "core"],
-        {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"},
-    ),
-    "mpich": Mpi(
-        ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", "-bind-to", "core"],
-        {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"},
-    ),
-}
-
-
 def run(plan: Plan, targets: Targets) -> None:
     if usable_cores() < _RANKS:
         raise CommandError(f"the comparison with MPI needs {_RANKS} cores")
     cells = plan.all_cells(_RANKS)
     runs = {
-        name: collect(measure(name, mpi, cells, plan.seconds)) for name, mpi in _LIBRARIES.items()
+        name: collect(measure(mpi, cells, plan.seconds, bound=True)) for name, mpi in LIBRARIES.items()
     }
 
     print(_INTRODUCTION)
     for suite in plan.suites:
         cells = plan.cells(suite, _RANKS)
-        timings = {cell: _against_faster(runs, cell, _peer_of(cell)) for cell in cells}
+        timings = {cell: against_faster(runs, cell, _peer_of(cell)) for cell in cells}
         ordinary, shared = _print(suite, timings)
         if suite == MAIN_SUITE:
             _add_reduction_targets(targets, ordinary, shared)
@@ -71,7 +49,7 @@ def run(plan: Plan, targets: Targets) -> None:
         targets.each_at_least(0.95, f"C++ on shared buffers over MPI, {suite}", shared)
 
         if small := [cell for cell in cells if _peer_of(cell) != "mpi"]:
-            bare = {cell: _against_faster(runs, cell, "mpi") for cell in small}
+            bare = {cell: against_faster(runs, cell, "mpi") for cell in small}
             _print(f"{suite}, against MPI's broadcast with no barrier", bare)
 
 
@@ -80,7 +58,7 @@ def _peer_of(cell: Cell) -> str:
     return "mpi+barrier" if small_broadcast else "mpi"
 
 
-def _against_faster(runs: dict[str, Timings], cell: Cell, peer: str) -> dict[str, float]:
+def against_faster(runs: dict[str, Timings], cell: Cell, peer: str) -> dict[str, float]:
     """Each library's time, and the whole run of the faster one, whose time is also "faster"."""
     peers = {name: run[cell][peer] for name, run in runs.items() if peer in run[cell]}
     faster = min(runs, key=lambda name: peers.get(name, math.inf))
@@ -104,24 +82,25 @@ def _add_reduction_targets(targets: Targets, ordinary: Speedups, shared: Speedup
         targets.each_at_least(2, what, only(large, ours))
 
 
-def measure(name: str, mpi: Mpi, cells: list[Cell], seconds: float) -> Iterator[Result]:
-    launcher = BUILD / "peers" / name / "bin" / "mpiexec"
-    program = BUILD / "python" / "benchmarks" / f"against_{name}"
-    if not (launcher.exists() and program.exists()):
-        raise CommandError(f"{program} is not built; run `make bench`")
+def measure(
+    mpi: Mpi, cells: list[Cell], seconds: float, bound: bool, program: Sequence[str] = ()
+) -> Iterator[Result]:
+    """Runs benchmarks/mpi/main.cpp, or a `program` with the same arguments and output."""
+    program = program or [str(BUILD / "python" / "benchmarks" / f"against_{mpi.name}")]
+    if not (prefix_of(mpi.name).exists() and os.path.exists(program[0])):
+        raise CommandError(f"the benchmarks for {mpi.name} are not built; run `make bench`")
 
     words = [word for cell in cells for word in (cell.collective, cell.dtype, str(cell.count))]
-    start = [*mpi.prefix, str(launcher), *mpi.options, "-n", str(cells[0].ranks)]
     with tempfile.TemporaryDirectory(prefix="shoal-bench-") as store:
         finished = subprocess.run(
-            [*start, program, store, str(seconds), *words],
+            [*mpi.command(cells[0].ranks, bound), *program, store, str(seconds), *words],
             env=os.environ | mpi.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             text=True,
         )
     if finished.returncode != 0:
-        raise CommandError(f"{program.name} exited with status {finished.returncode}")
+        raise CommandError(f"{program[-1]} exited with status {finished.returncode}")
     for line in finished.stdout.splitlines():
         # The libraries print their warnings here too.
         if line.startswith("{"):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import against_mpi, through_torch
 from benchmarks.hosts import INTERFACE, Host, make_hosts, write_remote_shell
+from benchmarks.mpi_libraries import Mpi
 from benchmarks.plan import Timings, collect
 from shoal._command import CommandError
 from shoal._launch import usable_cores
@@ -35,8 +36,7 @@ class Cluster:
 
     def against_open_mpi(self, cells: list[Cell], seconds: float) -> Timings:
         slots = ",".join(f"{host.name}:{self.ranks_per_host}" for host in self.hosts)
-        # Each host would bind its ranks to the same cores as the other.
-        options = ["--allow-run-as-root", "--bind-to", "none", "--host", slots]
+        options = ["--allow-run-as-root", "--host", slots]
         with tempfile.TemporaryDirectory(prefix="shoal-bench-") as folder:
             environment = {
                 "PRTE_MCA_plm_ssh_agent": str(
@@ -46,8 +46,9 @@ class Cluster:
                 "OMPI_MCA_btl": "self,tcp" if self.ranks_per_host == 1 else "self,sm,tcp",
                 "OMPI_MCA_mpi_yield_when_idle": str(int(self.ranks > usable_cores())),
             }
-            mpi = against_mpi.Mpi(options, environment, self.hosts[0].prefix)
-            return collect(against_mpi.measure("openmpi", mpi, cells, seconds))
+            mpi = Mpi("openmpi", options, environment, self.hosts[0].prefix)
+            # Each host would bind its ranks to the same cores as the other.
+            return collect(against_mpi.measure(mpi, cells, seconds, bound=False))
 
 
 @contextmanager

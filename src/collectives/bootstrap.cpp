@@ -63,7 +63,7 @@ class BorrowedForum final : public CollectiveForum {
 Communicator form_group(const AllGather& all_gather, int rank, int size, GroupOptions options) {
   BorrowedForum forum(all_gather, rank, size);
   try {
-    Communicator formed = Group::form(forum, rank, size, std::move(options));
+    Communicator formed = Group::form_through(forum, rank, size, std::move(options));
     forum.share("");
     return formed;
   } catch (const Error& error) {

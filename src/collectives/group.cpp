@@ -81,7 +81,7 @@ std::shared_ptr<Group> Group::form(Store& store, int rank, int size, GroupOption
   });
 }
 
-Communicator Group::form(Forum& forum, int rank, int size, GroupOptions options) {
+Communicator Group::form_through(Forum& forum, int rank, int size, GroupOptions options) {
   const auto form = [&](const Formation& formation, auto&) {
     return form_transports(formation, forum, std::nullopt);
   };

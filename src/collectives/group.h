@@ -21,7 +21,7 @@ class Group : public std::enable_shared_from_this<Group> {
  public:
   static std::shared_ptr<Group> form(Store& store, int rank, int size, GroupOptions options);
 
-  static Communicator form(Forum& forum, int rank, int size, GroupOptions options);
+  static Communicator form_through(Forum& forum, int rank, int size, GroupOptions options);
 
   // For a group whose `options` have a parent, over which `forum` runs.
   static std::shared_ptr<Group> derive(Forum& forum, int rank, GroupOptions options);

@@ -1,4 +1,4 @@
-"""Keeps forked ranks in step without any of the libraries under test."""
+"""Keeps ranks in step without any of the libraries under test."""
 
 import mmap
 import os
@@ -8,10 +8,13 @@ _SPINS = 200
 
 
 class Lockstep:
-    """Make one before the ranks are forked."""
+    """Make one before the ranks are forked, or one on each rank over the same new `file`."""
 
-    def __init__(self, ranks: int) -> None:
-        self._words = memoryview(mmap.mmap(-1, ranks * _WORDS_PER_RANK * 8)).cast("Q")
+    def __init__(self, ranks: int, file: int = -1) -> None:
+        size = ranks * _WORDS_PER_RANK * 8
+        if file >= 0:
+            os.ftruncate(file, size)
+        self._words = memoryview(mmap.mmap(file, size)).cast("Q")
         self._spins = _SPINS if ranks <= len(os.sched_getaffinity(0)) else 0
         self._turn = 0
 

@@ -1,0 +1,80 @@
+"""One rank of the comparison, with the arguments and output of benchmarks/mpi/main.cpp."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from mpi4py import MPI
+
+import shoal
+from shoal.bench.cells import Cell
+from shoal.bench.lockstep import Lockstep
+from shoal.bench.measure import Contender, measure
+from shoal.bench.workload import Call, Workload
+
+_WORLD = MPI.COMM_WORLD
+
+
+def _shoal(comm: shoal.Communicator, view: Callable[[torch.Tensor], Any], work: Workload) -> Call:
+    call = getattr(comm, work.cell.collective)
+    if work.input is work.output:
+        return partial(call, view(work.output))
+    return partial(call, view(work.input), view(work.output))
+
+
+def _mpi4py(work: Workload) -> Call:
+    source, target = work.input.numpy(), work.output.numpy()
+    return {
+        "all_reduce": partial(_WORLD.Allreduce, MPI.IN_PLACE, target),
+        "reduce_scatter": partial(_WORLD.Reduce_scatter_block, source, target),
+        "all_gather": partial(_WORLD.Allgather, source, target),
+        "all_to_all": partial(_WORLD.Alltoall, source, target),
+        "broadcast": partial(_WORLD.Bcast, target),
+    }[work.cell.collective]
+
+
+def _mpi4py_general(work: Workload) -> Call | None:
+    """The form that takes counts, which the libraries serve with other algorithms."""
+    if work.cell.collective != "reduce_scatter":
+        return None
+    counts = [len(work.output)] * work.cell.ranks
+    return partial(_WORLD.Reduce_scatter, work.input.numpy(), work.output.numpy(), counts)
+
+
+def _shared_empty(count: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(shoal.Communicator.empty(count * dtype.itemsize, "uint8")).view(dtype)
+
+
+def main(folder: str, seconds: str, *words: str) -> None:
+    torch.set_num_threads(1)
+    comm = shoal.Communicator.from_mpi(_WORLD)
+    # Workloads ask torch for their rank.
+    store = Path(folder, "store").as_uri()
+    dist.init_process_group("shoal", store, rank=comm.rank, world_size=comm.size)
+    lockstep = Lockstep(comm.size, os.open(Path(folder, "lockstep"), os.O_RDWR | os.O_CREAT))
+
+    on_numpy = partial(_shoal, comm, torch.Tensor.numpy)
+    contenders = [
+        Contender("mpi", _mpi4py),
+        Contender("mpi/general", _mpi4py_general),
+        Contender("shoal", on_numpy),
+        Contender("shoal+shared", on_numpy, _shared_empty),
+        Contender("shoal+torch", partial(_shoal, comm, torch.Tensor.detach)),
+    ]
+    for index in range(len(words) // 3):
+        collective, dtype, count = words[3 * index : 3 * index + 3]
+        cell = Cell(collective, dtype, comm.size, int(count))
+        for result in measure(cell, contenders, lockstep, float(seconds)):
+            fields = vars(result) | {"cell": index, "contender": result.contender.split("/")[0]}
+            if comm.rank == 0:
+                print(json.dumps(fields), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
