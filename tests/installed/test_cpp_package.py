@@ -55,10 +55,10 @@ def programs(installed, mpi, tmp_path_factory):
     return build
 
 
-def mpirun(mpi, ranks, program, env=None):
+def mpirun(mpi, ranks, program):
     library = LIBRARIES[mpi]
     command = library.command(ranks, bound=False)
-    return run(*command, program, env=library.environment | (env or {}))
+    return run(*command, program, env=library.environment)
 
 
 def test_the_package_names_no_path_of_its_build(installed):
@@ -69,10 +69,9 @@ def test_the_package_names_no_path_of_its_build(installed):
     assert [name for name in ("torch", "libpython", "libmpi") if name in libraries] == []
 
 
-@pytest.mark.parametrize(("ranks", "nodes"), [(1, 1), (3, 1), (3, 2)])
-def test_the_example(programs, mpi, ranks, nodes):
-    output = mpirun(mpi, ranks, programs / "fit_line", {"SHOAL_SPLIT": str(nodes)})
-    assert f"y = 3x + 2 (ranks: {ranks}, nodes: {nodes})\n" in output
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_example(programs, mpi, ranks):
+    assert f"y = 3x + 2 (ranks: {ranks}, nodes: 1)\n" in mpirun(mpi, ranks, programs / "fit_line")
 
 
 def test_the_example_on_two_hosts(programs, mpi, new_hosts, tmp_path):
@@ -80,7 +79,7 @@ def test_the_example_on_two_hosts(programs, mpi, new_hosts, tmp_path):
     shell = str(write_remote_shell(hosts, tmp_path / "shell"))
     slots = ",".join(f"{host.name}:2" for host in hosts)
     options, env = {
-        "mpich": (["-launcher", "ssh", "-launcher-exec", shell, "-hosts", slots], {}),
+        "mpich": (["-launcher", "rsh", "-launcher-exec", shell, "-hosts", slots], {}),
         "openmpi": (
             ["--allow-run-as-root", "--bind-to", "none", "--host", slots],
             {"PRTE_MCA_plm_ssh_agent": shell, "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp"},
