@@ -9,10 +9,12 @@ namespace py = pybind11;
 namespace shoal::core_binding {
 
 void define_doctor(py::module_& module);
+void define_launch(py::module_& module);
 
 PYBIND11_MODULE(_core, module) {
   py::register_local_exception<Error>(module, "Error", PyExc_RuntimeError);
   define_doctor(module);
+  define_launch(module);
 }
 
 }  // namespace shoal::core_binding

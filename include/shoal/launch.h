@@ -18,7 +18,7 @@ struct Launch {
   enum class Route {
     address,  ///< Rank 0 keeps it at `host` and `port`.
     agent,    ///< torchrun keeps it there.
-    slurm,    ///< Rank 0 keeps it on `host`, at a port that follows from the job's number.
+    derived,  ///< Rank 0 keeps it on `host`, at a port that follows from `job`.
     pmi,      ///< Rank 0 tells the others through MPICH's or Intel MPI's launcher,
     pmix,     ///< or through Open MPI's.
   };
@@ -43,9 +43,13 @@ struct Launch {
   int local_rank = 0;
   int local_size = 1;
 
+  [[nodiscard]] bool is_on_one_host() const;
+
   Route route = Route::address;
   std::string host;
   int port = 0;
+  /// Tells this job from others. A store admits only ranks that know it.
+  std::string job;
 };
 
 }  // namespace shoal

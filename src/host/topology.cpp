@@ -14,7 +14,7 @@ namespace {
 
 using Tree = std::unique_ptr<hwloc_topology, decltype(&hwloc_topology_destroy)>;
 
-Tree load_tree() {
+Tree load_tree(bool with_devices) {
   hwloc_topology_t raw = nullptr;
   if (hwloc_topology_init(&raw) != 0) fail_system("start hwloc");
   Tree tree(raw, hwloc_topology_destroy);
@@ -22,7 +22,12 @@ Tree load_tree() {
   for (const char* plugin : {"gl", "opencl"}) {
     hwloc_topology_set_components(raw, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, plugin);
   }
-  hwloc_topology_set_io_types_filter(raw, HWLOC_TYPE_FILTER_KEEP_ALL);
+  if (with_devices) {
+    hwloc_topology_set_io_types_filter(raw, HWLOC_TYPE_FILTER_KEEP_ALL);
+  } else {
+    // It would move this thread to each CPU in turn, to learn what Linux knows.
+    hwloc_topology_set_components(raw, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
+  }
   if (hwloc_topology_load(raw) != 0) fail_system("read the machine's topology with hwloc");
   return tree;
 }
@@ -112,7 +117,7 @@ Gpu read_gpu(const Tree& tree, hwloc_obj_t device) {
 }  // namespace
 
 Topology read_topology() {
-  const Tree tree = load_tree();
+  const Tree tree = load_tree(true);
   Topology topology;
   for (hwloc_obj_t package : objects_of(tree, HWLOC_OBJ_PACKAGE)) {
     topology.cpu_model = info_of(package, "CPUModel");
@@ -126,6 +131,22 @@ Topology read_topology() {
     if (!gpu_vendor_of(device).empty()) topology.gpus.push_back(read_gpu(tree, device));
   }
   return topology;
+}
+
+std::vector<Core> cores_in(const CpuSet& mask) {
+  const Tree tree = load_tree(false);
+  std::vector<Core> cores;
+  hwloc_obj_t last = nullptr;
+  for (hwloc_obj_t cpu : objects_of(tree, HWLOC_OBJ_PU)) {
+    if (cpu->os_index >= mask.size() || !mask[cpu->os_index]) continue;
+    hwloc_obj_t core = hwloc_get_ancestor_obj_by_type(tree.get(), HWLOC_OBJ_CORE, cpu);
+    if (core == nullptr || core != last) cores.push_back({{}, hwloc_bitmap_first(cpu->nodeset)});
+    cores.back().cpus.set(cpu->os_index);
+    last = core;
+  }
+  // Some sandboxes describe other CPUs than those that they grant.
+  if (cores.empty()) cores.push_back({mask, 0});
+  return cores;
 }
 
 }  // namespace shoal::host

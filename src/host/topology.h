@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "host/cpus.h"
+
 namespace shoal::host {
 
 struct NumaNode {
@@ -38,5 +40,13 @@ struct Topology {
 
 // Asks hwloc, which reads another machine's description if HWLOC_XMLFILE names one.
 Topology read_topology();
+
+struct Core {
+  CpuSet cpus;  // Its hardware threads.
+  int numa_node = 0;
+};
+
+// The cores that have a CPU in `mask`, with those CPUs only. Neighbours are next to each other.
+std::vector<Core> cores_in(const CpuSet& mask);
 
 }  // namespace shoal::host

@@ -1,0 +1,125 @@
+// Launch::meet(): where rank 0 listens, and how the others learn of it.
+
+#include <fcntl.h>
+#include <fmt/ranges.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <sstream>
+
+#include "base/fail.h"
+#include "base/numbers.h"
+#include "base/process.h"
+#include "base/settings.h"
+#include "host/interfaces.h"
+#include "launch/broadcast.h"
+#include "launch/socket.h"
+#include "launch/store_client.h"
+#include "launch/store_server.h"
+#include "shoal/launch.h"
+
+namespace shoal {
+namespace launch {
+namespace {
+
+using Route = Launch::Route;
+
+// Several, in case one is taken. They lie below the ports of Kubernetes' services and of outgoing
+// connections.
+std::vector<int> derived_ports(const std::string& job) {
+  std::vector<int> ports;
+  for (int seed = 0; seed < 4; ++seed) {
+    ports.push_back(20000 + static_cast<int>(XXH64(job.data(), job.size(), seed) % 9000));
+  }
+  return ports;
+}
+
+std::unique_ptr<Store> meet_at_known_host(const Launch& launch, const Patience& patience) {
+  if (launch.host.empty()) {
+    fail(ErrorKind::invalid_argument,
+         "this is rank {} of {} ({}), but nothing says where rank 0 is. Set MASTER_ADDR.",
+         launch.rank, launch.size, launch.launcher);
+  }
+  Whereabouts where{{launch.host}, {launch.port}, launch.job};
+  if (launch.route == Route::derived) where.ports = derived_ports(launch.job);
+  if (launch.route == Route::agent) return join_store(launch, where, patience);
+
+  if (launch.is_on_one_host()) where.hosts = {loopback};
+  if (launch.rank != 0) return join_store(launch, where, patience);
+  for (const int port : where.ports) {
+    if (Descriptor listener = listen_on(port, launch.is_on_one_host())) {
+      return keep_store(std::move(listener), launch.job, launch.size, patience);
+    }
+  }
+  // The program has called init_process_group, whose store will do.
+  if (launch.route == Route::address && is_listening_on(launch.port)) {
+    return join_store(launch, where, patience);
+  }
+  fail(ErrorKind::system,
+       "rank 0 cannot listen on port {} of {}: another program or job has it. MASTER_ADDR and "
+       "MASTER_PORT choose another.",
+       fmt::join(where.ports, " or "), host::host_name());
+}
+
+// "secret,port,address,address..."
+std::string announcement_of(const Launch& launch, const Descriptor& listener) {
+  std::string text = fmt::format("{:x}{:x},{}", random_id(), random_id(), port_of(listener.get()));
+  if (launch.is_on_one_host()) return fmt::format("{},{}", text, loopback);
+  // Loopback comes last, for a launcher that takes one machine for several.
+  for (const auto& one : host::pick_interfaces(host::interfaces(), list_setting("SHOAL_INTERFACES"))) {
+    if (text.size() + 1 + one.address.size() <= longest_broadcast) text += "," + one.address;
+  }
+  return text;
+}
+
+Whereabouts parse_announcement(std::string text) {
+  std::ranges::replace(text, ',', ' ');
+  std::istringstream words(text);
+  Whereabouts where{{}, {0}, ""};
+  words >> where.job >> where.ports[0];
+  for (std::string address; words >> address;) where.hosts.push_back(address);
+  return where;
+}
+
+// The launcher is asked once. Rank 0 keeps its port for later meetings.
+std::unique_ptr<Store> meet_through_launcher(const Launch& launch, const Patience& patience) {
+  struct Announced {
+    Descriptor listener;
+    std::optional<Whereabouts> where;
+  };
+  Announced& announced = per_process<Announced>();
+  if (!announced.where) {
+    std::string text;
+    if (launch.rank == 0) {
+      announced.listener = listen_on(0, launch.is_on_one_host());
+      text = announcement_of(launch, announced.listener);
+    }
+    try {
+      const auto broadcast = launch.route == Route::pmi ? broadcast_by_pmi : broadcast_by_pmix;
+      announced.where = parse_announcement(broadcast(launch.rank, text, patience));
+    } catch (const Error& error) {
+      fail(error.kind(),
+           "rank {} (on {}) could not share rank 0's address through {}'s launcher: {}. With "
+           "MASTER_ADDR set to rank 0's host, the launcher is not asked.",
+           launch.rank, host::host_name(), launch.launcher, error.message());
+    }
+  }
+  if (launch.rank != 0) return join_store(launch, *announced.where, patience);
+  return keep_store(Descriptor(fcntl(announced.listener.get(), F_DUPFD_CLOEXEC, 0)),
+                    announced.where->job, launch.size, patience);
+}
+
+}  // namespace
+}  // namespace launch
+
+std::unique_ptr<Store> Launch::meet(Milliseconds timeout,
+                                    std::function<void()> check_interrupt) const {
+  const launch::Patience patience(timeout, std::move(check_interrupt));
+  if (size == 1) return launch::keep_store({}, job, size, patience);
+  return route == Route::pmi || route == Route::pmix
+             ? launch::meet_through_launcher(*this, patience)
+             : launch::meet_at_known_host(*this, patience);
+}
+
+}  // namespace shoal

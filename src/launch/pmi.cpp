@@ -1,0 +1,53 @@
+// PMI-1: lines of key=value words, on a socket that the launcher has left open.
+
+#include <fcntl.h>
+
+#include <cstdlib>
+
+#include "base/fail.h"
+#include "base/settings.h"
+#include "launch/broadcast.h"
+#include "launch/socket.h"
+
+namespace shoal::launch {
+namespace {
+
+std::string field_of(const std::string& line, const std::string& key) {
+  const std::size_t at = line.find(" " + key + "=");
+  if (at == std::string::npos) return "";
+  const std::size_t start = at + key.size() + 2;
+  return line.substr(start, line.find_first_of(" \n", start) - start);
+}
+
+}  // namespace
+
+// "init" and "finalize" are left to MPI itself. The launcher answers without the first, and the
+// second would close the socket for good.
+std::string broadcast_by_pmi(int rank, const std::string& text, const Patience& patience) {
+  const int number = std::atoi(setting("PMI_FD").value_or("-1").c_str());
+  Descriptor copy(fcntl(number, F_DUPFD_CLOEXEC, 0));
+  if (!copy) fail(ErrorKind::system, "PMI_FD names no open socket");
+  const Connection launcher(std::move(copy));
+  const auto ask = [&](const std::string& request) {
+    launcher.send(request + "\n", patience);
+    std::string line;
+    while (!line.ends_with('\n')) line += launcher.receive(1, patience);
+    if (const std::string code = field_of(line, "rc"); !code.empty() && code != "0") {
+      fail(ErrorKind::system, "it answered {}", line.substr(0, line.size() - 1));
+    }
+    return line;
+  };
+
+  const std::string entry =
+      fmt::format("kvsname={} key=shoal-store", field_of(ask("cmd=get_my_kvsname"), "kvsname"));
+  if (rank == 0) ask(fmt::format("cmd=put {} value={}", entry, text));
+  try {
+    ask("cmd=barrier_in");
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::timeout) throw;
+    fail(ErrorKind::timeout, "not all ranks came within {:g} s", patience.seconds());
+  }
+  return rank == 0 ? text : field_of(ask("cmd=get " + entry), "value");
+}
+
+}  // namespace shoal::launch
