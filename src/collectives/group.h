@@ -21,6 +21,8 @@ class Group : public std::enable_shared_from_this<Group> {
  public:
   static std::shared_ptr<Group> form(Store& store, int rank, int size, GroupOptions options);
 
+  static Communicator form_through(Forum& forum, int rank, int size, GroupOptions options);
+
   // For a group whose `options` have a parent, over which `forum` runs.
   static std::shared_ptr<Group> derive(Forum& forum, int rank, GroupOptions options);
 
@@ -71,7 +73,8 @@ class Group : public std::enable_shared_from_this<Group> {
 
  private:
   template <class Form>
-  static std::shared_ptr<Group> form_with(int rank, int size, GroupOptions options, const Form& form);
+  static std::shared_ptr<Group> form_with(int rank, int size, GroupOptions options,
+                                          const Form& form);
 
   // Throws if one of `members` cannot come to a new group.
   void check_members(std::span<const int> members, const std::string& new_name, bool is_slow) const;
