@@ -70,7 +70,7 @@ test-rdma: | system-base system-gtest system-rdma
 	tests/rdma/guest.sh build/guest tests/rdma/suite.sh build/rdma/tests $(ARGS)
 
 # A wheel that is built without torch, in an environment that has PaddlePaddle and no torch.
-test-paddle: build/peers/mpich/installed
+test-paddle: build/peers/mpich/installed | system-hosts
 	test -d build/paddle || .venv/bin/uv venv --python .venv/bin/python build/paddle
 	SHOAL_WITHOUT_TORCH=1 .venv/bin/uv pip install --system-certs --python build/paddle/bin/python \
 		--reinstall-package shoal --group paddle .

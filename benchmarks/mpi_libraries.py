@@ -9,6 +9,10 @@ def prefix_of(name: str) -> Path:
     return Path(__file__).resolve().parent.parent / "build" / "peers" / name
 
 
+def _for_mpi4py(name: str) -> dict[str, str]:
+    return {"MPI4PY_LIBMPI": str(prefix_of(name) / "lib")}
+
+
 @dataclass(frozen=True)
 class Mpi:
     name: str
@@ -29,11 +33,11 @@ LIBRARIES = {
     "openmpi": Mpi(
         "openmpi",
         ["--allow-run-as-root", "--oversubscribe"],
-        {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"},
+        {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"} | _for_mpi4py("openmpi"),
     ),
     "mpich": Mpi(
         "mpich",
         ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"],
-        {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"},
+        {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"} | _for_mpi4py("mpich"),
     ),
 }

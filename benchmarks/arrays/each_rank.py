@@ -65,6 +65,7 @@ def main(folder: str, seconds: str, *words: str) -> None:
         Contender("mpi/general", _mpi4py_general),
         Contender("shoal", on_numpy),
         Contender("shoal+shared", on_numpy, _shared_empty),
+        Contender("shoal+keyword", lambda work: partial(on_numpy(work), async_op=False)),
         Contender("shoal+torch", partial(_shoal, comm, torch.Tensor.detach)),
     ]
     for index in range(len(words) // 3):

@@ -1,10 +1,9 @@
 """The tables and targets."""
 
 import sys
-from dataclasses import replace
 
 from benchmarks import against_mpi
-from benchmarks.mpi_libraries import LIBRARIES, Mpi, prefix_of
+from benchmarks.mpi_libraries import LIBRARIES, Mpi
 from benchmarks.plan import MAIN_SUITE, Plan, Timings, collect
 from benchmarks.report import Targets, only, print_table, print_timings, speedups
 from shoal.bench.cells import Cell
@@ -25,11 +24,13 @@ reduce_scatter is the faster of `Reduce_scatter` and `Reduce_scatter_block`.
 
 _OVERHEAD_INTRODUCTION = """### Small calls, against C++
 
-Microseconds, from separate processes. Python's times include reading its clock, and its ranks
-start less exactly together. torch's tensors take the C entry of DLPack, as Paddle's do.
+C++'s microseconds, and how many more Python takes, from separate processes. Python's include reading
+its clock, and its ranks start less exactly together. "With a keyword" is NumPy with one argument
+given by name. torch's tensors take the C entry of DLPack, as Paddle's do.
 """
 
 _COLUMNS = {"openmpi": "on Open MPI", "mpich": "on MPICH", "shoal": "Shoal", "shoal+shared": "shared"}
+_SMALL_COLUMNS = {"shoal": "NumPy", "shoal+keyword": "with a keyword", "shoal+torch": "torch"}
 
 
 def run(plan: Plan, targets: Targets) -> None:
@@ -48,8 +49,6 @@ def run(plan: Plan, targets: Targets) -> None:
 
 
 def _in_python(mpi: Mpi, cells: list[Cell], seconds: float) -> Timings:
-    library = {"MPI4PY_LIBMPI": str(prefix_of(mpi.name) / "lib")}
-    mpi = replace(mpi, environment=mpi.environment | library)
     program = [sys.executable, "-m", "benchmarks.arrays.each_rank"]
     return collect(against_mpi.measure(mpi, cells, seconds, bound=True, program=program))
 
@@ -65,15 +64,18 @@ def _compare_with_mpi4py(timings: Timings, targets: Targets) -> None:
 
 
 def _compare_with_cpp(in_python: Timings, in_cpp: Timings, targets: Targets) -> None:
-    rows, worst = [], {"NumPy": 0.0, "torch": 0.0}
-    for cell, times in in_cpp.items():
-        ours = [in_python[cell]["shoal"], in_python[cell]["shoal+torch"]]
-        extra = [time - times["shoal"] for time in ours]
-        worst = {kind: max(worst[kind], more) for kind, more in zip(worst, extra, strict=True)}
-        figures = [f"{figure:.2f}" for figure in (times["shoal"], *ours, *extra)]
-        rows.append([cell.collective, format_size(cell.size), *figures])
+    extra = {
+        head: {cell: in_python[cell][name] - times["shoal"] for cell, times in in_cpp.items()}
+        for name, head in _SMALL_COLUMNS.items()
+    }
+    rows = [
+        [cell.collective, format_size(cell.size), f"{times['shoal']:.2f}"]
+        + [f"{column[cell]:+.2f}" for column in extra.values()]
+        for cell, times in in_cpp.items()
+    ]
     print(_OVERHEAD_INTRODUCTION)
-    print_table(["collective", "size", "C++", *worst, *(f"{kind} - C++" for kind in worst)], rows)
-    for kind, more in worst.items():
-        what, target = f"a small call on {kind} arrays, over C++", f"at most {_MOST_OVERHEAD} µs more"
-        targets.add(what, target, f"{more:.2f} µs at worst", more <= _MOST_OVERHEAD)
+    print_table(["collective", "size", "C++", *extra], rows)
+    for head, column in extra.items():
+        worst, target = max(column.values()), f"at most {_MOST_OVERHEAD} µs more"
+        what = f"a small call over C++: {head}"
+        targets.add(what, target, f"{worst:.2f} µs at worst", worst <= _MOST_OVERHEAD)

@@ -14,13 +14,19 @@ from ranks import exchange, fetch, on_ranks, post, run_python, run_ranks, wait_u
 import shoal
 from benchmarks.mpi_libraries import LIBRARIES
 
-# It ends with a call under way, and with no clean-up.
+# It ends with a call under way and a daemon thread waiting, and with no clean-up.
 SCRIPT = """
-import sys
+import contextlib, sys, threading
 import numpy as np
 import shoal
 
 comm, second = shoal.Communicator.from_env(), shoal.Communicator.from_env(name="second")
+
+def listen():
+    with contextlib.suppress(shoal.Error):
+        comm.recv(np.zeros(1), comm.rank)
+
+threading.Thread(target=listen, daemon=True).start()
 x = np.array([comm.rank + 1])
 comm.all_reduce(x)
 second.all_reduce(x)

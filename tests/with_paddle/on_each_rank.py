@@ -58,7 +58,8 @@ def collectives(comm):
     assert mixed.tolist() == [3] * 5
 
     sparse = paddle.ones([2, 2]).to_sparse_coo(2)
-    for array, words in [(sparse, "not a dense tensor"), (paddle.Tensor(), "`array`")]:
+    (freed := paddle.ones([3]))._clear_data()
+    for array, words in [(sparse, "not a dense tensor"), (freed, "`array`")]:
         with pytest.raises(shoal.ArgumentError, match=words):
             comm.all_reduce(array)
 

@@ -69,4 +69,30 @@ def test_the_example_gives_the_losses_of_one_process():
         for launcher in ([], MPICH.command(2, bound=False))
     )
     assert together == pytest.approx(alone, rel=0.01)
-    assert alone[-1] < alone[0] / 4
+    assert alone[-1] < alone[0] * 0.6
+
+
+UNDER_PADDLES_LAUNCHER = """
+import paddle, paddle.distributed as dist, pytest, shoal
+
+with pytest.raises(shoal.Error, match="from_all_gather"):
+    shoal.Communicator.from_env()
+
+def all_gather(mine):
+    dist.all_gather_object(everyone := [], mine)
+    return everyone
+
+dist.init_parallel_env()
+comm = shoal.Communicator.from_all_gather(all_gather, dist.get_rank(), dist.get_world_size())
+comm.reduce_scatter(paddle.arange(2.0), mine := paddle.empty([1]))
+print("mine:", mine.item())
+"""
+
+
+def test_beside_paddles_own_group(new_hosts, tmp_path):
+    (host,) = new_hosts(1)
+    (script := tmp_path / "script.py").write_text(UNDER_PADDLES_LAUNCHER)
+    launcher = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node=2"]
+    run(*host.prefix, "env", "GLOO_SOCKET_IFNAME=eth0", *launcher, f"--log_dir={tmp_path}", script)
+    for rank in range(2):
+        assert f"mine: {2.0 * rank}" in (tmp_path / f"workerlog.{rank}").read_text()

@@ -6,7 +6,7 @@ namespace shoal::array_binding {
 
 // The other ranks are told too. An asynchronous call raises without waiting for them.
 void ArrayGroup::reject(const std::string& reason, bool is_async) {
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   if (!is_async) comm_.reject(reason);
   comm_.submit([reason](Communicator& comm) { comm.reject(reason); });
   throw Error(ErrorKind::invalid_argument, reason);
@@ -28,14 +28,14 @@ Output ArrayGroup::borrow_message(Loans& loans, py::handle array, bool is_send) 
 void ArrayGroup::send(py::handle array, int destination, int tag) {
   Loans loans;
   const Input data = borrow_message(loans, array, true);
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   comm_.send(data, destination, tag);
 }
 
 int ArrayGroup::recv(py::handle array, std::optional<int> source, int tag) {
   Loans loans;
   const Output data = borrow_message(loans, array, false);
-  const py::gil_scoped_release released;
+  const WithoutGil released;
   const int sender = comm_.recv(data, source.value_or(any_source), tag);
   loans.write_back();
   return sender;
@@ -55,7 +55,7 @@ std::shared_ptr<Pending> ArrayGroup::irecv(py::handle array, std::optional<int> 
 
 void ArrayGroup::close() {
   {
-    const py::gil_scoped_release released;
+    const WithoutGil released;
     comm_.close();
   }
   pending_.sweep();

@@ -14,7 +14,7 @@ class ArrayGroup {
 
   // Our threads have stopped before the arrays that they use are given back.
   ~ArrayGroup() {
-    const pybind11::gil_scoped_release released;
+    const WithoutGil released;
     const Communicator closing = std::move(comm_);
   }
 
@@ -29,7 +29,7 @@ class ArrayGroup {
       if (is_async) return start(prepare);
       Loans loans;
       const auto call = prepare(loans);
-      const pybind11::gil_scoped_release released;
+      const WithoutGil released;
       comm_.run([&](Communicator& comm) { perform(loans, call, comm); });
     } catch (const Unusable& problem) {
       reject(std::string(name) + ": " + problem.what(), is_async);

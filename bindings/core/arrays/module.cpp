@@ -65,7 +65,7 @@ auto forwarding(Result (Communicator::*method)(Args...) const) {
 }
 
 void define_group(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
+  const py::call_guard<WithoutGil> without_gil;
   const py::class_<Joined> joined(module, "Joined");
   module.def("join_store", join_store, without_gil)
       .def("join_folder", join_folder, without_gil)

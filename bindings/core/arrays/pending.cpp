@@ -13,7 +13,7 @@ bool Pending::done() {
 
 bool Pending::wait(std::optional<std::chrono::milliseconds> patience) {
   try {
-    const py::gil_scoped_release released;
+    const WithoutGil released;
     patience ? (void)work_.wait_for(*patience) : work_.wait();
   } catch (const py::error_already_set& interrupt) {
     done();

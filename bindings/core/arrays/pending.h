@@ -5,6 +5,7 @@
 
 #include "loans.h"
 #include "shoal/work.h"
+#include "without_gil.h"
 
 namespace shoal::array_binding {
 

@@ -41,6 +41,12 @@ class Communicator(Group):
     ) -> "Communicator":
         """Of the processes that the launcher started, or of this one if there is no launcher."""
         job, patience = launch.find(), _duration(timeout)
+        if job.size == 1 and os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":
+            raise ArgumentError(
+                "shoal: this job was started by paddle.distributed.launch, and its processes would "
+                "each work alone. Use Communicator.from_all_gather on Paddle's own group, or start "
+                "the job with mpirun or srun."
+            )
         with launch.meet(job, patience) as store:
             return cls(native.join_store(store, job.rank, job.size, name, patience))
 
