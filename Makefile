@@ -14,7 +14,7 @@ CLANG_FORMAT = $$(command -v clang-format-14 || echo clang-format)
 CXX_FILES = $(shell find include src bindings tests benchmarks examples -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test lint format test-cpp test-asan test-tsan test-python test-torch-suite \
-	test-network test-rdma test-paddle bench build-tests
+	test-network test-rdma test-paddle test-cluster test-kubernetes bench build-tests
 # The builds are parallel inside, and several targets share build/python.
 .NOTPARALLEL:
 
@@ -55,7 +55,7 @@ test-asan test-tsan: test-%: | system-base system-gtest
 	cmake --build build/$*
 	$(FIXED_ADDRESSES) $(CTEST) build/$*
 
-test-python: build-tests | system-hosts
+test-python: build-tests build/peers/openmpi/installed | system-hosts
 	.venv/bin/pytest tests $(ARGS)
 
 # The suites of one node again, with each test's ranks dealt to several.
@@ -75,6 +75,15 @@ test-paddle: build/peers/mpich/installed
 	SHOAL_WITHOUT_TORCH=1 .venv/bin/uv pip install --system-certs --python build/paddle/bin/python \
 		--reinstall-package shoal --group paddle .
 	build/paddle/bin/pytest tests/with_paddle $(ARGS)
+
+# The demo under each real launcher, and the manifests' commands on test hosts.
+test-cluster: build-tests $(foreach mpi,openmpi openmpi4 intelmpi,build/peers/$(mpi)/installed) \
+		| system-hosts system-slurm
+	.venv/bin/pytest tests/cluster/test_demo_launched.py tests/cluster/test_manifests_run.py $(ARGS)
+
+test-kubernetes: build .venv/installed-test build/peers/kubernetes/installed | system-hosts
+	$(if $(CRDS),,$(error CRDS must name a folder of Kubeflow's CRDs: see docs/kubernetes.md))
+	CRDS="$(CRDS)" .venv/bin/pytest tests/cluster/test_api_server.py $(ARGS)
 
 test-torch-suite: build .venv/installed-test
 	.venv/bin/python tests/torch_suite/run.py $(ARGS)
@@ -99,10 +108,11 @@ system-gtest: PACKAGES := libgtest-dev libgmock-dev
 system-format: PACKAGES := 'clang-format-14|clang-format'
 system-tidy: PACKAGES := clang-tidy
 system-rdma: PACKAGES := qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers
+system-slurm: PACKAGES := slurmctld slurmd slurm-client
 # Only root can make test hosts, so nobody else is asked for these.
 system-hosts: PACKAGES := $(if $(filter 0,$(shell id -u)),iproute2 nftables)
-.PHONY: system-base system-gtest system-format system-tidy system-hosts system-rdma
-system-base system-gtest system-format system-tidy system-hosts system-rdma:
+.PHONY: system-base system-gtest system-format system-tidy system-hosts system-rdma system-slurm
+system-base system-gtest system-format system-tidy system-hosts system-rdma system-slurm:
 	@scripts/install_system_packages.sh $(PACKAGES)
 
 .venv/bin/pip: | system-base
@@ -120,6 +130,12 @@ system-base system-gtest system-format system-tidy system-hosts system-rdma:
 .venv/installed-test .venv/installed-lint .venv/installed-bench: \
 		.venv/installed-%: .venv/installed-base
 	$(UV_INSTALL) --compile-bytecode --group $*
+	@touch $@
+
+build/peers/openmpi4/installed: PACKAGES := openmpi=4.1
+build/peers/kubernetes/installed: PACKAGES := etcd kubernetes-server kubernetes-client
+build/peers/openmpi4/installed build/peers/kubernetes/installed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge $(PACKAGES)
 	@touch $@
 
 build/peers/%/installed: pyproject.toml | .venv/installed-uv

@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
-from benchmarks import against_mpi, checkpoint, memory, through_torch
+from benchmarks import against_mpi, checkpoint, memory, start_up, through_torch
 from benchmarks.arrays import section as arrays
 from benchmarks.hosts import HostError
 from benchmarks.network import slow_link, two_hosts
@@ -33,6 +33,7 @@ _SECTIONS = {
     "training-memory": training_memory.run,
     "update": update.run,
     "checkpoint": checkpoint.run,
+    "start-up": start_up.run,
     "network-mpi": two_hosts.run_against_mpi,
     "network-torch": two_hosts.run_through_torch,
     "slow-link-mpi": slow_link.run_against_mpi,

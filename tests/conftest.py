@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.hosts import make_hosts, why_no_hosts
 
-collect_ignore = ["torch_suite", "with_paddle"]
+collect_ignore = ["cluster", "torch_suite", "with_paddle"]
 
 
 @pytest.fixture

@@ -88,7 +88,7 @@ void define_placement(py::module_& module) {
   module.def("place", [](std::string_view all, int rank, std::optional<int> chosen_threads) {
     std::vector<Seat> seats(all.size() / sizeof(Seat));
     std::memcpy(seats.data(), all.data(), seats.size() * sizeof(Seat));
-    const auto [mask, threads] = host::place(seats, rank, chosen_threads);
+    const auto [mask, threads] = host::place(seats, rank, host::allowed_cpus(), chosen_threads);
     std::vector<std::size_t> cpus;
     for (std::size_t cpu = 0; mask && cpu < mask->size(); ++cpu) {
       if ((*mask)[cpu]) cpus.push_back(cpu);

@@ -44,6 +44,15 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def whole_number(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and int(text) <= most):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {most}")
+        return int(text)
+
+    return parse
+
+
 def positive_float(text: str) -> float:
     try:
         if 0 < float(text) < math.inf:

@@ -18,3 +18,7 @@ def keep_freed_bytes() -> int:
 
 def share_weights() -> bool:
     return bool(_count("SHOAL_SHARE_WEIGHTS", 1, 1))
+
+
+def verbose() -> bool:
+    return bool(_count("SHOAL_VERBOSE", 0, 1))

@@ -7,6 +7,8 @@ from importlib.metadata import version
 from shoal._command import run_command
 from shoal.bench import command as bench
 from shoal.doctor import command as doctor
+from shoal.job import command as job
+from shoal.run import command as run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,6 +29,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     doctor.add_options(doctor_parser)
     doctor_parser.set_defaults(run=doctor.run)
+
+    for name, module, summary in (
+        ("run", run, "start a program's ranks"),
+        ("job", job, "print a Kubeflow manifest"),
+    ):
+        command_parser = commands.add_parser(
+            name, help=summary, description=module.DESCRIPTION, allow_abbrev=False
+        )
+        module.add_options(command_parser)
+        command_parser.set_defaults(run=module.run)
 
     options = parser.parse_args(argv)
     return run_command(lambda: options.run(options))

@@ -100,7 +100,7 @@ Seat Seat::mine() {
   return {hash(kernel_id()), hash(kernel_id() + host_name()), std::hash<CpuSet>()(allowed_cpus())};
 }
 
-Placement place(std::span<const Seat> seats, int rank, std::optional<int> chosen_threads) {
+Placement place(std::span<const Seat> seats, int rank, const CpuSet& mask, std::optional<int> chosen_threads) {
   // OpenMP has then already narrowed this thread's mask to one place.
   if (user_binds_threads()) return {};
   const Seat& mine = seats[rank];
@@ -108,7 +108,6 @@ Placement place(std::span<const Seat> seats, int rank, std::optional<int> chosen
     return seat.machine == mine.machine && seat.mask == mine.mask;
   };
   const auto sharers = static_cast<int>(std::ranges::count_if(seats, has_my_cpus));
-  const CpuSet mask = allowed_cpus();
   Share share{mask, 1};
   // Reading the topology takes milliseconds, which ranks that crowd their CPUs can save.
   if (mask.count() > 1 && sharers <= static_cast<int>(mask.count())) {

@@ -35,8 +35,8 @@ struct Placement {
 };
 
 // Ranks that have the same CPUs of a machine divide them, so a launcher's binding is kept. Those of
-// a container divide its quota. `chosen_threads` is the user's count, if there is one.
-Placement place(std::span<const Seat> seats, int rank, std::optional<int> chosen_threads);
+// a container divide its quota. `mask` has this rank's CPUs, and `chosen_threads` the user's count.
+Placement place(std::span<const Seat> seats, int rank, const CpuSet& mask, std::optional<int> chosen_threads);
 
 // Moves every thread of this process.
 void bind_process(const CpuSet& cpus);

@@ -48,17 +48,6 @@ def test_existing_group_is_kept(rank, size):
     assert (dist.get_backend(), dist.get_world_size()) == ("gloo", size)
 
 
-@pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"])
-@on_ranks(1, backend=None)
-def test_other_launchers_do_not_train_alone(rank, size, variable):
-    os.environ[variable] = "4"
-    with pytest.raises(RuntimeError, match="torchrun"):
-        shoal.init()
-    os.environ[variable] = "1"
-    shoal.init()
-    assert dist.get_world_size() == 1
-
-
 @on_ranks(2)
 def test_bad_settings_are_named(rank, size):
     readers = {

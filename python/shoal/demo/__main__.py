@@ -1,6 +1,7 @@
 """The demo's options and display."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
+import shoal.launch
 from shoal._command import CommandError, positive_int, run_command
 from shoal.demo.text import MAX_CHARACTERS, MIN_CHARACTERS, python_reference, read_text
 
@@ -27,7 +29,7 @@ _SAMPLE_BYTES = 400
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m shoal.demo",
-        description="Trains a small GPT on two ranks with shoal.optim.AdamW.",
+        description="Trains a small GPT on two ranks, or on a launcher's, with shoal.optim.AdamW.",
     )
     parser.add_argument(
         "--text",
@@ -48,15 +50,17 @@ def _parse_options() -> argparse.Namespace:
 
 def _run(path: Path | None, steps: int, checkpoint: Path | None) -> None:
     text = read_text(path) if path else python_reference()
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    job = shoal.launch.find()
+    is_launched = job.launcher != "none"
+    ranks = job.size if is_launched else _RANKS
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=job.rank > 0)
     console.print(
-        f"Training a GPT on {_RANKS} ranks that share its weights, with shoal.optim.AdamW.\n"
+        f"Training a GPT on {ranks} rank{'s' * (ranks > 1)} with shoal.optim.AdamW.\n"
         f"Text: {path or 'the Python language reference'}, {len(text):,} bytes\n"
     )
 
     import torch
 
-    import shoal
     from shoal._launch import launch
     from shoal.checkpoint import CheckpointError
     from shoal.demo.model import Gpt
@@ -77,7 +81,8 @@ def _run(path: Path | None, steps: int, checkpoint: Path | None) -> None:
 
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     progress = Progress(*columns, TimeElapsedColumn(), console=console, refresh_per_second=4)
-    with launch(work, _RANKS, "shoal") as reports, progress:
+    run = contextlib.nullcontext(work()) if is_launched else launch(work, ranks, "shoal")
+    with run as reports, progress:
         task = progress.add_task("starting", total=steps)
         losses = []
         for report in reports:

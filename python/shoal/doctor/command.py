@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 
 from shoal._command import CommandError
 from shoal.doctor.layout import as_text
@@ -18,11 +17,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from shoal import launch
+
     try:
         machine = examine_machine()
+        job = launch.find()
     except core.Error as error:
         raise CommandError(str(error).removeprefix("shoal: ")) from error
-    report = _job_report(machine) if "WORLD_SIZE" in os.environ else _report([machine], [])
+    report = _report([machine], []) if job.launcher == "none" else _job_report(machine, job.local_rank)
     if report is None:
         return
     print(json.dumps(report, indent=2) if options.json else as_text(report), flush=True)
@@ -30,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
         raise CommandError(f"found {count} problem{'s' * (count > 1)}")
 
 
-def _job_report(machine: Findings) -> Findings | None:
+def _job_report(machine: Findings, local_rank: int) -> Findings | None:
     """None on the ranks that leave the report to another.
 
     They must not fail either: the launcher would end the one that reports.
@@ -47,7 +49,7 @@ def _job_report(machine: Findings) -> Findings | None:
                 "fix": "Fix that, or any problem that a node reports, and run the doctor again.",
             }
         )
-        return _report([machine], []) if os.environ.get("LOCAL_RANK", "0") == "0" else None
+        return _report([machine], []) if local_rank == 0 else None
 
 
 def _report(nodes: list[Findings], links: list[Findings]) -> Findings:

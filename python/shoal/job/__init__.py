@@ -1,0 +1,1 @@
+"""`shoal job`: manifests for Kubeflow's operators."""

@@ -1,0 +1,1 @@
+"""`shoal run`: starts a program's ranks with torchrun's agent."""
