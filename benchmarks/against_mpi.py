@@ -35,7 +35,8 @@ def run(plan: Plan, targets: Targets) -> None:
         raise CommandError(f"the comparison with MPI needs {_RANKS} cores")
     cells = plan.all_cells(_RANKS)
     runs = {
-        name: collect(measure(mpi, cells, plan.seconds, bound=True)) for name, mpi in LIBRARIES.items()
+        name: collect(measure(mpi, cells, plan.seconds, bound=True))
+        for name, mpi in LIBRARIES.items()
     }
 
     print(_INTRODUCTION)

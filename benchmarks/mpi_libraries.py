@@ -38,6 +38,7 @@ LIBRARIES = {
     "mpich": Mpi(
         "mpich",
         ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"],
-        {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"} | _for_mpi4py("mpich"),
+        {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
+        | _for_mpi4py("mpich"),
     ),
 }

@@ -63,7 +63,9 @@ class ShardedOptimizer:
 
 def make_model() -> Any:
     nn = paddle.nn
-    return nn.Sequential(nn.Linear(8, 128), nn.GELU(), nn.Linear(128, 64), nn.GELU(), nn.Linear(64, 1))
+    return nn.Sequential(
+        nn.Linear(8, 128), nn.GELU(), nn.Linear(128, 64), nn.GELU(), nn.Linear(64, 1)
+    )
 
 
 def make_optimizer(parameters: list[Any]) -> Any:

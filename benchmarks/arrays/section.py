@@ -29,7 +29,12 @@ its clock, and its ranks start less exactly together. "With a keyword" is NumPy 
 given by name. torch's tensors take the C entry of DLPack, as Paddle's do.
 """
 
-_COLUMNS = {"openmpi": "on Open MPI", "mpich": "on MPICH", "shoal": "Shoal", "shoal+shared": "shared"}
+_COLUMNS = {
+    "openmpi": "on Open MPI",
+    "mpich": "on MPICH",
+    "shoal": "Shoal",
+    "shoal+shared": "shared",
+}
 _SMALL_COLUMNS = {"shoal": "NumPy", "shoal+keyword": "with a keyword", "shoal+torch": "torch"}
 
 

@@ -51,7 +51,9 @@ def test_from_env_under_a_launcher(launcher):
         "mpich": LIBRARIES["mpich"].command(2, bound=False),
         "torchrun": [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2"],
     }[launcher]
-    output = subprocess.check_output([*command, sys.executable, "-c", SCRIPT], text=True, timeout=90)
+    output = subprocess.check_output(
+        [*command, sys.executable, "-c", SCRIPT], text=True, timeout=90
+    )
     assert sorted(output.splitlines()) == [
         f"<shoal.Communicator, rank {rank} of 2> [6] False" for rank in range(2)
     ]

@@ -87,7 +87,9 @@ def sharded_training(comm):
 
     count = sum(parameter.size for parameter in model.parameters())
     assert count % comm.size != 0
-    sharded = paddle_sharded.ShardedOptimizer(comm, model.parameters(), paddle_sharded.make_optimizer)
+    sharded = paddle_sharded.ShardedOptimizer(
+        comm, model.parameters(), paddle_sharded.make_optimizer
+    )
     sharded.step()
     state = [value for value in sharded.optimizer.state_dict().values() if value.size > 1]
     assert [value.size for value in state] == [count // comm.size + 1] * 2
