@@ -21,11 +21,13 @@ from shoal.bench.workload import Call, Workload
 _WORLD = MPI.COMM_WORLD
 
 
-def _shoal(comm: shoal.Communicator, view: Callable[[torch.Tensor], Any], work: Workload) -> Call:
+def _shoal(
+    comm: shoal.Communicator, view: Callable[[torch.Tensor], Any], work: Workload, **named: bool
+) -> Call:
     call = getattr(comm, work.cell.collective)
     if work.input is work.output:
-        return partial(call, view(work.output))
-    return partial(call, view(work.input), view(work.output))
+        return partial(call, view(work.output), **named)
+    return partial(call, view(work.input), view(work.output), **named)
 
 
 def _mpi4py(work: Workload) -> Call:
@@ -65,7 +67,7 @@ def main(folder: str, seconds: str, *words: str) -> None:
         Contender("mpi/general", _mpi4py_general),
         Contender("shoal", on_numpy),
         Contender("shoal+shared", on_numpy, _shared_empty),
-        Contender("shoal+keyword", lambda work: partial(on_numpy(work), async_op=False)),
+        Contender("shoal+keyword", partial(on_numpy, async_op=False)),
         Contender("shoal+torch", partial(_shoal, comm, torch.Tensor.detach)),
     ]
     for index in range(len(words) // 3):

@@ -24,9 +24,9 @@ reduce_scatter is the faster of `Reduce_scatter` and `Reduce_scatter_block`.
 
 _OVERHEAD_INTRODUCTION = """### Small calls, against C++
 
-C++'s microseconds, and how many more Python takes, from separate processes. Python's include reading
-its clock, and its ranks start less exactly together. "With a keyword" is NumPy with one argument
-given by name. torch's tensors take the C entry of DLPack, as Paddle's do.
+C++'s microseconds, and how many more Python takes, from separate processes. Python's include
+reading its clock, and its ranks start less exactly together. "With a keyword" is NumPy with one
+argument given by name. torch's tensors take the C entry of DLPack, as Paddle's do.
 """
 
 _COLUMNS = {

@@ -10,7 +10,7 @@ from ranks import on_ranks, run_ranks
 
 import shoal
 
-DTYPES = "? u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8 c8 c16".split()
+DTYPES = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8", "c16"]
 SHAPES = [(), (1,), (7,), (1, 0, 2), (3, 5), (2, 3, 4), (40_001,), (130, 257)]
 LAYOUTS = ["dense", "shared", "transposed", "column", "reversed", "inner", "unaligned"]
 UFUNCS = {

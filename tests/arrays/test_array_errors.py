@@ -153,7 +153,7 @@ def test_waits_end(rank, size, tmp_path):
             work.wait()
         with pytest.raises((KeyboardInterrupt, shoal.Error)):
             work.wait()
-        with pytest.raises(shoal.Error, match="(?s)timeout is 1 s.*rank 1"):
+        with pytest.raises(shoal.Error, match=r"(?s)timeout is 1 s.*rank 1"):
             stalled.barrier()
         aborted.abort("out of data")
     exchange("done", rank)

@@ -107,7 +107,7 @@ def test_bad_ways_to_form(tmp_path):
         join(2, 2, tmp_path)
     with refused("must be positive"):
         join(0, 1, tmp_path, timeout=float("nan"))
-    with pytest.raises(shoal.Error, match='rank 1 did not join group "mine" within 0.05 s'):
+    with pytest.raises(shoal.Error, match=r'rank 1 did not join group "mine" within 0\.05 s'):
         join(0, 2, tmp_path, timeout=0.05, name="mine")
     with pytest.raises(ZeroDivisionError):
         shoal.Communicator.from_all_gather(lambda mine: 1 / 0, 0, 1)
