@@ -176,3 +176,13 @@ def test_asynchronous_calls(rank, size, tmp_path):
     del work
     assert len(os.listdir("/proc/self/fd")) <= descriptors
     exchange("done", rank)
+
+
+@on_ranks(4, backend=None, nodes=[0, 1, 1, 2])
+def test_a_peer_connects_while_a_rank_leaves(rank, size, tmp_path):
+    for _ in range(15):
+        with join(rank, size, tmp_path) as comm:
+            if half := comm.split(None if rank == 1 else rank % 2):
+                half.barrier()
+            assert (comm.transport_to(0) == "shm") == (rank == 0)
+            del half

@@ -20,6 +20,7 @@ namespace shoal::ucx {
   each(ucp_mem_map) each(ucp_mem_unmap) each(ucp_request_cancel) each(ucp_request_check_status) \
   each(ucp_request_free) each(ucp_tag_recv_nbx) each(ucp_tag_send_nbx) each(ucp_tag_send_sync_nbx) \
   each(ucp_worker_arm) each(ucp_worker_create) each(ucp_worker_destroy) \
+  each(ucp_worker_flush_nbx) \
   each(ucp_worker_get_address) each(ucp_worker_get_efd) each(ucp_worker_progress) \
   each(ucp_worker_release_address) each(ucp_worker_set_am_recv_handler) \
   each(ucs_log_push_handler) each(ucs_status_string)

@@ -87,11 +87,19 @@ Worker::~Worker() {
   }
   // A receive that has begun cannot be cancelled, and ends with the worker.
   const auto give_up = deadline_after(Milliseconds(100));
-  for (void* request : requests) {
+  const auto finish = [&](void* request) {
     while (api_.ucp_request_check_status(request) == UCS_INPROGRESS && Clock::now() < give_up) {
       api_.ucp_worker_progress(handle_);
     }
     api_.ucp_request_free(request);
+  };
+  std::ranges::for_each(requests, finish);
+  // UCX 1.13 aborts if its answer to a peer that has just connected is still unsent.
+  const ucp_request_param_t plain{};
+  while (Clock::now() < give_up) {
+    void* flushing = api_.ucp_worker_flush_nbx(handle_, &plain);
+    if (!UCS_PTR_IS_PTR(flushing)) break;
+    finish(flushing);
   }
   fork_guard_.reset();
   api_.ucp_worker_destroy(handle_);
