@@ -126,10 +126,9 @@ void define_argument_error(py::module_& core) {
       py::exception<Error>(core, "ArgumentError",
                            py::make_tuple(core.attr("Error"), py::handle(PyExc_ValueError)))
           .release();
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(thrown);
+      std::rethrow_exception(std::move(thrown));
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::invalid_argument) throw;
       py::set_error(type, error.what());
