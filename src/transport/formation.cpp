@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "base/log.h"
 #include "base/process.h"
+#include "host/placement.h"
 #include "host/rdma.h"
 #include "transport/census.h"
 #include "transport/store_forum.h"
@@ -102,11 +103,19 @@ void warn_of_fallback(const std::string& problem) {
                   problem));
 }
 
+// Ranks are given their own cores only once they have a group, so this looks ahead to those.
+host::RdmaChoice choose_ports(const shm::Node& node) {
+  host::RdmaChoice rdma = host::choose_rdma();
+  if (rdma.ports.size() < 2) return rdma;
+  const auto shares = host::divide(host::cores_in(host::allowed_cpus()), node.size());
+  return host::choose_rdma(host::system_root(), shares.at(node.rank()).cpus);
+}
+
 // RDMA if every rank can use it, and otherwise TCP on all.
 void connect_best(const Formation& formation, Forum& forum, Transports& transports,
                   const host::Interface& interface) {
   const shm::Rendezvous& all = formation.rendezvous;
-  const host::RdmaChoice rdma = host::choose_rdma();
+  const host::RdmaChoice rdma = choose_ports(*transports.node);
   const std::string mine = {rdma.has_hardware ? 'y' : 'n',
                             flag_setting("SHOAL_REQUIRE_RDMA") ? 'y' : 'n'};
   const auto answers = forum.share(mine);

@@ -18,6 +18,9 @@ constexpr auto death_notice = 300ms;
 // A rank may have left because another died, and that is the better explanation.
 constexpr auto absence_notice = 2 * death_notice;
 
+constexpr auto farewell_time = 100ms;
+constexpr auto first_answer_time = 5s;
+
 bool has_passed(Clock::duration time, std::optional<Clock::time_point> since) {
   return since && Clock::now() - *since > time;
 }
@@ -93,14 +96,24 @@ bool Links::is_silent(const Link& link) {
 
 void Links::read() {
   for (ucx::Bytes& note : worker_.collect_notes()) read(std::move(note));
-  record(worker_.collect_losses());
+  for (const auto& [peer, reason] : worker_.collect_losses()) lose(link_to(peer), reason);
 }
 
-void Links::record(const std::vector<ucx::Worker::Loss>& losses) {
-  for (const ucx::Worker::Loss& loss : losses) {
-    Link& link = link_to(loss.peer);
-    if (!link.loss) link.loss = loss.reason;
-    if (!link.ended_at) link.ended_at = Clock::now();
+void Links::lose(Link& link, const std::string& reason) {
+  if (!link.loss) link.loss = reason;
+  if (!link.ended_at) link.ended_at = Clock::now();
+}
+
+// A firewall may refuse the tripwire, but then the peer still answers over RDMA.
+void Links::check_tripwire() {
+  for (const auto& [peer, reason] : tripwire_.check()) {
+    if (tripwire_.has_reached(peer)) lose(link_to(peer), reason);
+    link_to(peer).refused_at = Clock::now();
+  }
+  for (auto& [peer, link] : links_) {
+    if (!link.has_answered && has_passed(first_answer_time, link.refused_at)) {
+      lose(link, "it refuses connections");
+    }
   }
 }
 
@@ -243,6 +256,7 @@ std::optional<ucx::Bytes> Links::take_letter(int peer) {
 }
 
 bool Links::take_leave() {
+  check_tripwire();
   bool is_free = true;
   for (auto& [peer, link] : links_) {
     if (!std::exchange(link.was_told_goodbye, true)) {
@@ -250,7 +264,9 @@ bool Links::take_leave() {
       post_last_call(peer, Kind::goodbye);
     }
     if (link.loss || (node_.has_failed() && is_silent(link))) continue;
-    is_free &= link.has_said_farewell && worker_.unsent_notes(peer) == 0;
+    // One that has left wants only our farewell, and may be gone before our goodbye reaches it.
+    const bool is_served = link.has_left && has_passed(farewell_time, link.ended_at);
+    is_free &= (link.has_said_farewell || is_served) && worker_.unsent_notes(peer) == 0;
   }
   return is_free;
 }

@@ -42,7 +42,7 @@ class Links {
   void read();
   // Sends the pings that are due.
   void ping();
-  void check_tripwire() { record(tripwire_.check()); }
+  void check_tripwire();
   // Reports deaths, and the ranks that an inquiry asks for.
   void patrol();
 
@@ -82,7 +82,8 @@ class Links {
 
     bool has_left = false;
     std::optional<std::string> loss;
-    std::optional<Clock::time_point> ended_at;  // By either of the two.
+    std::optional<Clock::time_point> refused_at;  // The tripwire could not be tied.
+    std::optional<Clock::time_point> ended_at;    // By either of the two.
     bool was_told_goodbye = false;
     bool has_said_farewell = false;
 
@@ -97,7 +98,7 @@ class Links {
   void post_last_call(int peer, Kind kind);
   void ping(int peer, Link& link);
   void read(ucx::Bytes note);
-  void record(const std::vector<ucx::Worker::Loss>& losses);
+  static void lose(Link& link, const std::string& reason);
   [[nodiscard]] static bool is_silent(const Link& link);
   [[nodiscard]] std::optional<Error> find_death();
   [[nodiscard]] std::string find_stalled() const;

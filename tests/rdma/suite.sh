@@ -13,6 +13,11 @@ export UCX_UD_VERBS_ETH_DGID_CHECK=n SHOAL_SPLIT=2
 
 "$1/rdma_test"
 
+# These wait for ranks that have left, so they need the TCP connections that watch for that.
+departures='Faults.ARankThatLeft*:Messages.ARankThatLeft*:Split.RanksMayExit*'
+SHOAL_REQUIRE_RDMA=1 "$1/collectives_test" --gtest_filter="$departures"
+[[ $filter == *-* ]] && filter+=:$departures || filter+=-$departures
+
 verbs_packets() { cat /sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts; }
 tcp_segments() { awk '$1 == "Tcp:" { sent = $12 } END { print sent }' /proc/net/snmp; }
 verbs=$(verbs_packets) tcp=$(tcp_segments)

@@ -58,6 +58,8 @@ Variables variables_for(const Route& route) {
                       // A chunk and its header in one system call. The default is 8 KiB.
                       {"UCX_TCP_TX_SEG_SIZE", "257K"},
                       {"UCX_TCP_RX_SEG_SIZE", "257K"}};
+  // UCX 1.13 aborts the process if it times out on a peer that has never answered.
+  if (route.rdma) variables.emplace_back("UCX_UD_TIMEOUT", "86400s");
   // Over TCP, a rendezvous adds a round trip and saves no copy.
   if (!route.rdma) variables.emplace_back("UCX_RNDV_THRESH", "inf");
   return variables;

@@ -1,5 +1,6 @@
 #include "transport/ucx/tripwire.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/log.h"
@@ -33,9 +34,7 @@ std::vector<Worker::Loss> Tripwire::check() {
       if (note.size() == sizeof peer) std::memcpy(&peer, note.data(), sizeof peer);
       heard_from_.insert(peer);
     }
-    for (Worker::Loss& loss : worker_->collect_losses()) {
-      if (heard_from_.contains(loss.peer)) closed.push_back(std::move(loss));
-    }
+    std::ranges::move(worker_->collect_losses(), std::back_inserter(closed));
   }
   return closed;
 }

@@ -7,7 +7,7 @@
 namespace shoal::ucx {
 
 // Idle TCP connections beside RDMA ones. The kernel closes them when a process dies, while an
-// adapter takes most of a minute to give up on it. A connection that cannot be made means nothing.
+// adapter takes most of a minute to give up on it.
 class Tripwire {
  public:
   // Without a usable `interface`, it never trips.
@@ -18,8 +18,9 @@ class Tripwire {
   // Each of the two ranks must call it.
   void tie(int me, int peer, const std::string& address);
 
-  // The peers that have closed their end since the last call.
+  // The connections that have ended, or could not be made, since the last call.
   std::vector<Worker::Loss> check();
+  [[nodiscard]] bool has_reached(int peer) const { return heard_from_.contains(peer); }
 
  private:
   std::optional<Worker> worker_;
