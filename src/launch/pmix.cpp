@@ -120,7 +120,8 @@ std::string broadcast(int rank, std::string text) {
 
 }  // namespace
 
-// The library's calls see neither a timeout nor Ctrl-C, so they get a thread that can be left behind.
+// The library's calls see neither a timeout nor Ctrl-C, so they get a thread that can be left
+// behind.
 std::string broadcast_by_pmix(int rank, const std::string& text, const Patience& patience) {
   std::packaged_task task(broadcast);
   auto result = task.get_future();

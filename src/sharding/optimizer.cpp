@@ -268,8 +268,9 @@ StepResult Optimizer::step(const StepRequest& request) {
   std::vector<Update> updates;
   const auto add = [&](int parameter, Output weights, Input gradient, double factor) {
     const kernels::UpdateSettings& settings = request.settings[request.settings_index[parameter]];
-    // SGD counts steps only to know whether its momentum buffer has been started.
-    if (settings.rule != kernels::Rule::sgd || settings.beta1 != 0) ++steps[parameter];
+    std::int64_t& count = steps[parameter];
+    const bool has_state = settings.rule != kernels::Rule::sgd || settings.beta1 != 0 || count > 0;
+    count = has_state ? std::max<std::int64_t>(count, 0) + 1 : count - 1;
     updates.push_back(prepare(parameter, settings, weights, gradient, factor * result.clip_factor));
   };
   for (int i = 0; i < parameters && updating; ++i) {
@@ -310,10 +311,11 @@ void Optimizer::begin_checkpoint(const StepRequest& request, bool overwriting) {
   const kernels::UpdateSettings only_masters;
   std::vector<Update> updates;
   for (int i = 0; i < std::ssize(plan_.parameters()); ++i) {
-    if (plan_.parameters()[i].shape.is_local) continue;
+    if (plan_.parameters()[i].shape.is_local || steps[i] == 0) continue;
     updates.push_back(prepare(i, only_masters, settled_piece(i), {}, 1));
   }
   for (const LocalParameter& local : request.locals) {
+    if (steps[local.parameter] == 0) continue;
     updates.push_back(prepare(local.parameter, only_masters, local.weights, {}, 1));
   }
   if (!overwriting) run(updates);

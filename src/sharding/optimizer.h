@@ -72,7 +72,9 @@ class Optimizer {
   [[nodiscard]] Output settled_piece(int parameter) const;
   [[nodiscard]] bool weights_are_shared() const;
 
-  std::vector<std::int64_t> steps;  // How many updates each parameter has had.
+  // How many updates each parameter has had. SGD counts downwards until it starts a momentum
+  // buffer.
+  std::vector<std::int64_t> steps;
   StepGuard guard;
 
  private:

@@ -51,6 +51,7 @@ void Reducer::deliver(LocalGradient gradient, double factor) {
     Pass& opened = passes_.emplace_back();
     opened.edits = std::exchange(edits_, {});
     opened.factor = factor;
+    gave_magnitude_ = false;
     opened.given.resize(plan_.parameters().size());
     changed_.notify_all();
     if (!std::exchange(is_working_, true)) pool_.post([this] { work(); });
@@ -132,15 +133,18 @@ void Reducer::finish_passes() {
 
 kernels::Magnitude Reducer::magnitude(int parameter) {
   finish_passes();
+  gave_magnitude_ = true;
   return gradients_.magnitude(parameter, edits_.empty() ? GradientEdit() : edits_[parameter]);
 }
 
 std::vector<Intent> Reducer::meet(Intent intent) {
   finish_passes();
+  const bool gave_magnitude = std::exchange(gave_magnitude_, false);
   try {
     while (true) {
       std::vector<Intent> intents = share(intent, std::exchange(edits_, {}));
       if (std::ranges::count(intents, Intent::Kind::backward, &Intent::kind) == 0) return intents;
+      if (gave_magnitude) refuse_early_norm();
       Pass empty;
       empty.given.resize(plan_.parameters().size());
       empty.has_ended = true;
@@ -151,6 +155,15 @@ std::vector<Intent> Reducer::meet(Intent intent) {
     failure_ = std::current_exception();
     throw;
   }
+}
+
+void Reducer::refuse_early_norm() {
+  const std::string text = fmt::format(
+      "rank {} took the gradient's norm after fewer backward calls than another rank makes, so it "
+      "got the norm of a part. Give the optimizer max_grad_norm, and read optimizer.grad_norm.",
+      exchange_.rank());
+  exchange_.abort(text);
+  throw Error(ErrorKind::mismatch, text);
 }
 
 std::vector<Intent> Reducer::share(Intent intent, std::vector<GradientEdit> edits) {

@@ -74,6 +74,7 @@ class Reducer {
     bool has_ended = false;
   };
 
+  [[noreturn]] void refuse_early_norm();
   void work();
   std::vector<Intent> share(Intent intent, std::vector<GradientEdit> edits);
   void reduce_pass(Pass& pass);
@@ -93,6 +94,7 @@ class Reducer {
   ShardedGradients& gradients_;
   std::function<void()> check_interrupt_;
   std::vector<GradientEdit> edits_;  // Since the last pass opened.
+  bool gave_magnitude_ = false;      // Likewise.
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -205,3 +205,14 @@ def test_a_torch_optimizer_is_refused_with_a_way_that_works(tmp_path):
     shoal.save_checkpoint(tmp_path, model, None, state=optimizer.state_dict())
     resumed.load_state_dict(shoal.load_checkpoint(tmp_path, model))
     assert_same(resumed.state_dict()["state"], optimizer.state_dict()["state"])
+
+
+@on_ranks(2)
+def test_ranks_with_no_optimizer_make_one_save(rank, size, tmp_path):
+    model = nn.BatchNorm1d(2)
+    model.running_mean.fill_(rank)
+    shoal.save_checkpoint(tmp_path / "all", model, None, state=rank)
+    assert shoal.load_checkpoint(tmp_path / "all", nn.BatchNorm1d(2)) == 0
+    alone, _ = torch.distributed.new_subgroups(1)
+    shoal.save_checkpoint(tmp_path / str(rank), model, None, state=rank, process_group=alone)
+    assert shoal.load_checkpoint(tmp_path / str(rank), model) == rank

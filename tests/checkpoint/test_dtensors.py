@@ -137,3 +137,11 @@ def test_layouts_that_cannot_be_mapped_are_refused_by_name(rank, size, tmp_path)
     with refused("model/table.*every rank of a DTensor's mesh", model):
         shoal.save_checkpoint(tmp_path, model, optimizer)
     assert not shard_files(tmp_path)
+
+
+@on_ranks(2)
+def test_replicas_that_nothing_averages_are_refused(rank, size):
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("data", "tensor"))
+    weight = nn.Parameter(distribute_tensor(torch.ones(4), mesh["tensor"]))
+    with pytest.raises(ValueError, match="on 1 of the optimizer's 2 ranks"):
+        shoal.optim.SGD([weight])

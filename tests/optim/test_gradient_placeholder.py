@@ -159,3 +159,24 @@ def test_norm_during_backward_raises(rank, size):
     twins.model[0].weight.register_post_accumulate_grad_hook(lambda p: p.grad.norm() and None)
     with pytest.raises(RuntimeError, match="until backward has ended"):
         network_loss(twins.model, rank, 0).backward()
+
+
+@on("shared-2")
+def test_assigning_to_its_data_is_refused(rank, size):
+    twins = Twins()
+    twins.backward()
+    twins.model.to(torch.float64)
+    weight = twins.model[0].weight
+    with pytest.raises(RuntimeError, match=r"assign to \.grad"):
+        weight.grad.data = torch.zeros_like(weight)
+    twins.step()
+
+
+@on("shared-2")
+def test_norm_from_before_a_peers_last_backward_is_not_passed_off(rank, size):
+    twins = Twins()
+    for turn in range(2 - rank):
+        network_loss(twins.model, rank, turn).backward()
+    with pytest.raises(RuntimeError, match="rank 1 took the gradient's norm"):
+        nn.utils.clip_grad_norm_(twins.model.parameters(), 1e9)
+        twins.optimizer.step()

@@ -107,3 +107,17 @@ def test_only_init_turns_keeping_on(rank, size):
     assert kept_after_freeing(40) < 5
     shoal.init()
     assert kept_after_freeing(40) > 35
+
+
+@on_ranks(2, env=KEEPS_NOTHING)
+@pytest.mark.parametrize("kind", ["AdamW", "SGD"])
+def test_checkpoints_give_frozen_weights_no_masters(rank, size, kind, tmp_path):
+    model = bag(5, 32 * MIB, dtype=torch.bfloat16)()
+    model[1].requires_grad_(False)
+    optimizer = getattr(shoal.optim, kind)(model.parameters())
+    model[0].sum().backward()
+    optimizer.step()
+    before = status_bytes("RssAnon")
+    shoal.save_checkpoint(tmp_path, model, optimizer)
+    shoal.load_checkpoint(tmp_path, model, optimizer)
+    assert status_bytes("RssAnon") - before < 32 * MIB  # A rank's masters would be 64.

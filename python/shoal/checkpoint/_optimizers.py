@@ -64,12 +64,12 @@ def parameter_names(optimizer: ShardedOptimizer, model: ModelState) -> list[str]
     return [model.names[parameter] for parameter in optimizer._parameters]
 
 
-def _keeps_state(optimizer: ShardedOptimizer, steps: int, name: str) -> bool:
+def _keeps_state(steps: int, name: str) -> bool:
     """Before a parameter's first step its state is zeros, in memory that has not been touched.
 
-    SGD counts steps only while it has momentum, so its masters matter at any count.
+    SGD counts downwards until it has momentum, and then has only masters.
     """
-    return steps > 0 or (name == "master" and isinstance(optimizer, SGD))
+    return steps > 0 or (steps < 0 and name == "master")
 
 
 def describe_settings(optimizer: ShardedOptimizer, writer: Writer) -> OptimizerEntry:
@@ -98,7 +98,7 @@ def save_state(
     for shard, group, steps in zip(shards, optimizer._groups, optimizer._steps, strict=True):
         name, state = model.names[shard.parameter], {}
         for slot, flat in shard.tensors.items():
-            if slot != "weight" and _keeps_state(optimizer, steps, slot):
+            if slot != "weight" and _keeps_state(steps, slot):
                 state[slot] = f"{prefix}/{slot}/{name}"
                 add(state[slot], flat.dtype, shard.parameter, parts_of_shard(shard, slot))
         entries[name] = ParameterEntry(group=group, steps=steps, state=state)
@@ -158,7 +158,7 @@ class OptimizerLoad:
             for slot, flat in shard.tensors.items():
                 if slot in sources:
                     requests.append((sources[slot], parts_of_shard(shard, slot)))
-                elif _keeps_state(self._optimizer, steps, slot):
+                elif _keeps_state(steps, slot):
                     flat.zero_()
         self._optimizer._steps = [entry["steps"] for entry in self._entries]
         return requests

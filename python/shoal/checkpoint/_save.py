@@ -28,20 +28,22 @@ def save_checkpoint(
     optimizer: _optimizers.Optimizers,
     scheduler: _schedulers.Schedulers = None,
     state: Any = None,
+    *,
+    process_group: dist.ProcessGroup | None = None,
 ) -> None:
     """Saves training to the folder `path`, replacing the checkpoint there atomically and durably.
 
-    Every rank of the optimizer's process group must call this. With no optimizer this process
-    saves alone, unless the model has DTensors: then all ranks of the default group save.
+    Every rank of the optimizer's process group must call this. With no optimizer, every rank of
+    `process_group` must, which is by default the default group.
 
     model: a module, or a dict of them.
     optimizer, scheduler: one, a list, or None.
     state: tensors and plain data, for `load_checkpoint` to return. Rank 0's is saved.
     """
     folder, module, optimizers = Path(path), as_module(model), _optimizers.as_list(optimizer)
-    group = _optimizers.group_of(optimizers)
-    if not optimizers and any(isinstance(v, DTensor) for v in module.state_dict().values()):
-        group = dist.group.WORLD
+    if optimizers and process_group is not None:
+        raise ValueError("shoal: a save uses its optimizer's process group; give no other")
+    group = _optimizers.group_of(optimizers) if optimizers else process_group or dist.group.WORLD
     team = Team(group, f"save the checkpoint {folder}")
 
     save = team.each(lambda: _Save(team.rank, ModelState(module), optimizers, scheduler, state))

@@ -141,8 +141,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return bool(self._native.weights_are_shared)
 
     @property
+    def _ranks(self) -> int:
+        return 1 if self.process_group is None else self.process_group.size()
+
+    @property
     def _is_alone(self) -> bool:
-        return self.process_group is None or self.process_group.size() == 1
+        return self._ranks == 1
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -162,6 +166,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"shoal: {describe(parameter)} {fault}")
             if self._scales_loss and isinstance(parameter, DTensor):
                 raise ValueError("shoal: loss_scale does not work with DTensor parameters")
+        meshes = [p.device_mesh.size() for p in parameters if isinstance(p, DTensor)]
+        if meshes and max(meshes) < self._ranks:
+            raise ValueError(
+                f"shoal: the DTensors are on {max(meshes)} of the optimizer's {self._ranks} ranks, "
+                "and nothing would average their gradients over the rest. Apply fully_shard too, "
+                "or pass their mesh's group as process_group."
+            )
         if overlap := _parameters.find_overlap(parameters):
             one, other = (describe(parameters[index]) for index in overlap)
             raise ValueError(
@@ -184,7 +195,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             placeholder, copies = None, 1
             if isinstance(parameter, DTensor):
                 dtensors[index] = parameter
-                copies = _parameters.copies_of(parameter)
+                meshes = max(1, self._ranks // parameter.device_mesh.size())
+                copies = _parameters.copies_of(parameter) * meshes
             elif takes_gradients:
                 placeholder = ShardedGradient(parameter, self._native, index)
             elif parameter in taken:

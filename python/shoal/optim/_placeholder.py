@@ -41,6 +41,16 @@ class ShardedGradient(torch.Tensor):
     def __reduce_ex__(self, protocol: object) -> Any:
         raise RuntimeError(f"shoal: this .grad cannot be saved or copied. {_ALTERNATIVES}")
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # Module.to() assigns a gradient to itself when there is nothing to convert.
+        if not isinstance(value, ShardedGradient) or value._index != self._index:
+            raise RuntimeError(f"shoal: assign to .grad, not to .grad.data. {_ALTERNATIVES}")
+
     def _native(self) -> Any:
         optimizer = self._optimizer()
         if optimizer is None:
