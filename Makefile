@@ -45,6 +45,8 @@ test-cpp: build-tests
 
 test-asan: SANITIZERS := address,undefined
 test-tsan: SANITIZERS := thread
+# UCX patches mmap, which TSan has patched already.
+test-tsan: export UCX_MEM_EVENTS := n
 # Older sanitizers crash at start-up under the address randomisation of newer kernels.
 test-asan test-tsan: FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 # Instrumented kernels take minutes to compile for every instruction set, so they get this machine's

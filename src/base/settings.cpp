@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "base/fail.h"
+#include "base/process.h"
 
 namespace shoal {
 namespace {
@@ -17,7 +18,15 @@ std::string trimmed(const std::string& text) {
 
 }  // namespace
 
+std::unique_lock<std::recursive_mutex> lock_environment() {
+  struct Environment {
+    std::recursive_mutex mutex;
+  };
+  return std::unique_lock(per_process<Environment>().mutex);
+}
+
 std::optional<std::string> setting(const char* name) {
+  const auto lock = lock_environment();
   const char* value = std::getenv(name);
   std::string text = trimmed(value != nullptr ? value : "");
   if (text.empty()) return std::nullopt;

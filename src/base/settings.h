@@ -1,10 +1,14 @@
 #pragma once
 
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace shoal {
+
+// Held while Shoal reads or changes the environment.
+std::unique_lock<std::recursive_mutex> lock_environment();
 
 // An environment variable without the blanks around it, unless that leaves nothing.
 std::optional<std::string> setting(const char* name);

@@ -25,7 +25,7 @@ std::atomic<std::uint64_t> depth_of_contexts = 0;
 // to configure UCX's transports that all of its versions share.
 class Defaults {
  public:
-  explicit Defaults(const Variables& variables) : lock_(per_process<Lock>().mutex) {
+  explicit Defaults(const Variables& variables) {
     for (const auto& [name, value] : variables) {
       if (std::getenv(name) != nullptr) continue;
       setenv(name, value.c_str(), 0);
@@ -39,11 +39,7 @@ class Defaults {
   }
 
  private:
-  struct Lock {
-    std::mutex mutex;
-  };
-
-  std::lock_guard<std::mutex> lock_;
+  std::unique_lock<std::recursive_mutex> lock_ = lock_environment();
   std::vector<const char*> added_;
 };
 
