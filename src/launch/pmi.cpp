@@ -3,8 +3,10 @@
 #include <fcntl.h>
 
 #include <cstdlib>
+#include <optional>
 
 #include "base/fail.h"
+#include "base/process.h"
 #include "base/settings.h"
 #include "launch/broadcast.h"
 #include "launch/socket.h"
@@ -19,15 +21,27 @@ std::string field_of(const std::string& line, const std::string& key) {
   return line.substr(start, line.find_first_of(" \n", start) - start);
 }
 
+// The launcher kills the job if a rank that has spoken ends without a goodbye. A goodbye closes the
+// socket for MPI too, so it waits until the exit, and fails harmlessly if MPI has said its own.
+void say_goodbye(int status, void* /*unused*/) try {
+  const auto& launcher = per_process<std::optional<Connection>>();
+  if (status != 0 || !launcher) return;
+  const Patience brief(Milliseconds(2000), {});
+  launcher->send("cmd=finalize\n", brief);
+  while (launcher->receive(1, brief) != "\n") {
+  }
+} catch (const Error&) {
+}
+
 }  // namespace
 
-// "init" and "finalize" are left to MPI itself. The launcher answers without the first, and the
-// second would close the socket for good.
+// "init" is left to MPI, should the program use it. The launcher answers without.
 std::string broadcast_by_pmi(int rank, const std::string& text, const Patience& patience) {
   const int number = std::atoi(setting("PMI_FD").value_or("-1").c_str());
   Descriptor copy(fcntl(number, F_DUPFD_CLOEXEC, 0));
   if (!copy) fail(ErrorKind::system, "PMI_FD names no open socket");
-  const Connection launcher(std::move(copy));
+  const Connection& launcher = per_process<std::optional<Connection>>().emplace(std::move(copy));
+  on_exit(say_goodbye, nullptr);
   const auto ask = [&](const std::string& request) {
     launcher.send(request + "\n", patience);
     std::string line;

@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,10 +20,9 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from shoal import _settings
 from shoal._command import CommandError
 from shoal.launch import core
+from shoal.run import keeper
 from shoal.run.failures import Failure, Notes, describe_first, describe_later, is_settled
 from shoal.run.nodes import Nodes, choose_rendezvous
-
-_KEEPER = Path(__file__).with_name("keeper.py")
 
 
 class _Agent(LocalElasticAgent):
@@ -79,8 +77,7 @@ class _Agent(LocalElasticAgent):
         for rank, ended in result.failures.items():
             if ended.exitcode == -signal.SIGKILL:
                 failures.insert(0, Failure(rank, time.monotonic(), ended.exitcode))
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(ended.pid, signal.SIGKILL)
+                keeper.end_descendants()
         unnoted = (Failure(rank, 0, ended.exitcode) for rank, ended in result.failures.items())
         if first := next(iter(failures or unnoted), None):
             self._show_first(first)
@@ -117,7 +114,7 @@ def _run_agent(options: argparse.Namespace, kind: str, words: list[str]) -> int:
     seats, threads = core.seat() * ranks, core.threads_in_environment()
     places = [core.place(seats, rank, threads) for rank in range(ranks)]
     settings = {"kind": kind, "agent": os.getpid(), "notes": notes.path, "places": places}
-    arguments = ["-u", str(_KEEPER), json.dumps(settings, separators=(",", ":")), *words]
+    arguments = ["-u", keeper.__file__, json.dumps(settings, separators=(",", ":")), *words]
     spec = WorkerSpec(
         role="default",
         local_world_size=ranks,
@@ -126,6 +123,7 @@ def _run_agent(options: argparse.Namespace, kind: str, words: list[str]) -> int:
         args=tuple(word.replace("$", "$$") for word in arguments),  # The agent expands them.
         max_restarts=options.max_restarts,
     )
+    keeper.adopt_orphans()
     agent = _Agent(spec, notes)
     # An elastic job goes on without a node that is told to stop, so its rendezvous stays open.
     with contextlib.ExitStack() as stack:

@@ -100,6 +100,19 @@ def _kill_children() -> None:
                 os.kill(int(entry), signal.SIGKILL)
 
 
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def end_descendants() -> None:
+    """After adopt_orphans(), each child that dies leaves its own children to this process."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.waitpid(-1, os.WNOHANG)  # It raises when there is none.
+            _kill_children()
+            os.wait()
+
+
 def _keep(settings: dict[str, Any], rank: int, pipes: dict[int, tuple[int, int]]) -> NoReturn:
     is_stopping = False
 
@@ -127,12 +140,7 @@ def _keep(settings: dict[str, Any], rank: int, pipes: dict[int, tuple[int, int]]
     code = os.waitstatus_to_exitcode(ended[1])
     if code and not is_stopping:
         _note_failure(settings, time.monotonic(), code, None)
-    # Each child that dies leaves its own children to this process.
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            os.waitpid(-1, os.WNOHANG)
-            _kill_children()
-            os.wait()
+    end_descendants()
     for copier in copiers:
         copier.join()
     os._exit(128 - code if code < 0 else code)
@@ -151,7 +159,7 @@ def main() -> None:
         os.environ["OMP_NUM_THREADS"] = str(threads)
 
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_STOP_SIGNALS, signal.SIGALRM})
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans()
     _prctl(_PR_SET_PDEATHSIG, signal.SIGALRM)
     if os.getppid() != settings["agent"]:
         return
