@@ -46,10 +46,11 @@ def mpirun(peer, ranks, hosts=(), folder=None):
 
 
 class Process(subprocess.Popen):
-    """Ends with its `with` block. Both of its streams go to one file."""
+    """Ends with its `with` block, or with this process. Both of its streams go to one file."""
 
     def __init__(self, words, log, **options):
         self.log = log
+        words = ["setpriv", "--pdeathsig=KILL", *words]
         with log.open("a") as file:
             streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
             super().__init__(list(map(str, words)), start_new_session=True, **streams, **options)

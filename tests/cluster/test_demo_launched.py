@@ -89,13 +89,15 @@ def slurm(new_hosts, tmp_path, monkeypatch):
         pytest.skip("Slurm is not installed")
     hosts = new_hosts(2)
     (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(folder=tmp_path))
+    # Test hosts have no cgroups. None is used, but slurmd would look for their version.
+    (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     with contextlib.ExitStack() as stack:
         for host, daemon in ((hosts[0], "slurmctld"), (hosts[0], "slurmd"), (hosts[1], "slurmd")):
             stack.callback(kill_all_on, host)
             log = tmp_path / f"{daemon}-{host.name}.log"
             stack.enter_context(Process([*host.prefix, daemon, "-D"], log))
-        eventually(lambda: hosts[0].run("sinfo", "-h", "-o", "%D %t") == "2 idle\n", 60)
+        eventually(lambda: hosts[0].run("sinfo", "-h", "-o", "%D %t") == "2 idle\n", 20)
         yield hosts[1].prefix
 
 

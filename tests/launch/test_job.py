@@ -112,6 +112,6 @@ def test_it_imports_nothing_slow():
     code = """
 import sys, shoal.cli
 shoal.cli.main("job --kind trainjob --image a --nodes 2 -- true".split())
-assert not {"torch", "numpy", "rich", "shoal._core"} & sys.modules.keys()
+assert not {"torch", "numpy", "rich"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)

@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from shoal import launch
 from shoal._command import CommandError
 from shoal.doctor.layout import as_text
 from shoal.doctor.machine import Findings, core, examine_machine
@@ -17,8 +18,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from shoal import launch
-
     try:
         machine = examine_machine()
         job = launch.find()
