@@ -45,7 +45,9 @@ def run(_plan: Plan, targets: Targets) -> None:
 
     rows = []
     for launcher, variables in _LAUNCHERS.items():
-        runs = [[_time_forming(form, variables) for form in _CONTENDERS.values()] for _ in range(_RUNS)]
+        runs = [
+            [_time_forming(form, variables) for form in _CONTENDERS.values()] for _ in range(_RUNS)
+        ]
         gloo, *ours = columns = list(zip(*runs, strict=True))
         rows.append([launcher, *(f"{median(ms):.0f} ({min(ms):.0f})" for ms in columns)])
         ratio = median(gloo) / median(ours[0])
@@ -56,7 +58,9 @@ def run(_plan: Plan, targets: Targets) -> None:
 
 def _time_command(words: list[str]) -> float:
     start = time.perf_counter()
-    subprocess.run([Path(sys.executable).with_name("shoal"), *words], check=True, capture_output=True)
+    subprocess.run(
+        [Path(sys.executable).with_name("shoal"), *words], check=True, capture_output=True
+    )
     return time.perf_counter() - start
 
 

@@ -70,7 +70,7 @@ class Process(subprocess.Popen):
 
     def succeed(self):
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.wait(150)
+            self.wait(120)
         assert self.returncode == 0, self.output
         return self.output
 

@@ -34,7 +34,9 @@ TRICKY = [
 
 def shoal_job(kind, *words, nodes=2):
     with contextlib.redirect_stdout(io.StringIO()) as text:
-        status = main(["job", *KINDS[kind], "--image=shoal:1", f"--nodes={nodes}", *map(str, words)])
+        status = main(
+            ["job", *KINDS[kind], "--image=shoal:1", f"--nodes={nodes}", *map(str, words)]
+        )
     if status:
         raise SystemExit(status)
     return text.getvalue()

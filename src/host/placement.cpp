@@ -88,7 +88,8 @@ std::vector<Share> divide(std::span<const Core> cores, int ranks) {
   // The slowest rank sets the pace, so each goes to the node where it gets the most cores.
   for (int rank = 0; rank < ranks; ++rank) {
     ++std::ranges::max_element(nodes, {}, [](const auto& node) {
-        return static_cast<double>(node.second.cores.size()) / static_cast<double>(node.second.ranks + 1);
+        return static_cast<double>(node.second.cores.size()) /
+               static_cast<double>(node.second.ranks + 1);
       })->second.ranks;
   }
   for (const auto& [index, node] : nodes) deal(node.cores, node.ranks, shares);
@@ -100,7 +101,8 @@ Seat Seat::mine() {
   return {hash(kernel_id()), hash(kernel_id() + host_name()), std::hash<CpuSet>()(allowed_cpus())};
 }
 
-Placement place(std::span<const Seat> seats, int rank, const CpuSet& mask, std::optional<int> chosen_threads) {
+Placement place(std::span<const Seat> seats, int rank, const CpuSet& mask,
+                std::optional<int> chosen_threads) {
   // OpenMP has then already narrowed this thread's mask to one place.
   if (user_binds_threads()) return {};
   const Seat& mine = seats[rank];
@@ -116,7 +118,8 @@ Placement place(std::span<const Seat> seats, int rank, const CpuSet& mask, std::
 
   Placement placement;
   const bool may_bind = !setting("SHOAL_BIND") || flag_setting("SHOAL_BIND");
-  if (may_bind && share.cpus != mask && chosen_threads.value_or(1) <= static_cast<int>(share.cpus.count())) {
+  if (may_bind && share.cpus != mask &&
+      chosen_threads.value_or(1) <= static_cast<int>(share.cpus.count())) {
     placement.cpus = share.cpus;
   }
   if (chosen_threads) return placement;

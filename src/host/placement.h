@@ -36,7 +36,8 @@ struct Placement {
 
 // Ranks that have the same CPUs of a machine divide them, so a launcher's binding is kept. Those of
 // a container divide its quota. `mask` has this rank's CPUs, and `chosen_threads` the user's count.
-Placement place(std::span<const Seat> seats, int rank, const CpuSet& mask, std::optional<int> chosen_threads);
+Placement place(std::span<const Seat> seats, int rank, const CpuSet& mask,
+                std::optional<int> chosen_threads);
 
 // Moves every thread of this process.
 void bind_process(const CpuSet& cpus);

@@ -53,8 +53,8 @@ Launch read(std::string launcher, const Variables& names) {
   Launch launch;
   launch.launcher = std::move(launcher);
   launch.size = number(names.size, 1, most_ranks);
-  launch.rank = number(names.rank, 0, launch.size - 1,
-                       launch.size == 1 ? std::optional(0) : std::nullopt);
+  launch.rank =
+      number(names.rank, 0, launch.size - 1, launch.size == 1 ? std::optional(0) : std::nullopt);
   launch.local_rank = number(names.local_rank, 0, most_ranks, 0);
   launch.local_size = number(names.local_size, 1, most_ranks, launch.local_rank + 1);
   return launch;
@@ -112,9 +112,8 @@ Launch from_srun() {
                                             number("SLURM_NODEID", 0, most_ranks, 0))
                           .value_or(launch.local_size);
   launch.route = Route::derived;
-  launch.host = launch.local_size == launch.size
-                    ? launch::loopback
-                    : launch::first_host(text("SLURM_STEP_NODELIST"));
+  launch.host = launch.local_size == launch.size ? launch::loopback
+                                                 : launch::first_host(text("SLURM_STEP_NODELIST"));
   launch.job = fmt::format("{}.{}.{}", text("SLURM_JOB_ID"), text("SLURM_STEP_ID"),
                            text("SLURM_SRUN_COMM_PORT"));
   return preferring_address(launch);

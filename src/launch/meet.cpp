@@ -67,7 +67,8 @@ std::string announcement_of(const Launch& launch, const Descriptor& listener) {
   std::string text = fmt::format("{:x}{:x},{}", random_id(), random_id(), port_of(listener.get()));
   if (launch.is_on_one_host()) return fmt::format("{},{}", text, loopback);
   // Loopback comes last, for a launcher that takes one machine for several.
-  for (const auto& one : host::pick_interfaces(host::interfaces(), list_setting("SHOAL_INTERFACES"))) {
+  for (const auto& one :
+       host::pick_interfaces(host::interfaces(), list_setting("SHOAL_INTERFACES"))) {
     if (text.size() + 1 + one.address.size() <= longest_broadcast) text += "," + one.address;
   }
   return text;

@@ -8,10 +8,12 @@
 #include <cstdlib>
 #include <fstream>
 #include <future>
+#include <optional>
 #include <thread>
 #include <vector>
 
 #include "base/fail.h"
+#include "base/process.h"
 #include "host/system_files.h"
 #include "launch/broadcast.h"
 
@@ -41,6 +43,7 @@ struct Info {
   Value value;
 };
 
+constexpr std::size_t none = 0;
 constexpr std::uint8_t global_scope = 3;
 constexpr const char* store_key = "shoal.store";
 
@@ -93,9 +96,16 @@ class Library {
   std::string prefix_;
 };
 
+// mpirun fails a rank that ends without this. PMIx counts its users, but cannot be started again
+// once the last has gone, and MPI_Init may yet want it. So this waits until the exit.
+void finalize(int status, void* /*unused*/) try {
+  const auto& pmix = per_process<std::optional<Library>>();
+  if (status == 0 && pmix) pmix->call("PMIx_Finalize", nullptr, none);
+} catch (const Error&) {
+}
+
 std::string broadcast(int rank, std::string text) {
   const Library pmix;
-  constexpr std::size_t none = 0;
   Process process{};
   pmix.call("PMIx_Init", &process, nullptr, none);
   if (rank == 0) {
@@ -114,13 +124,15 @@ std::string broadcast(int rank, std::string text) {
     std::free(const_cast<char*>(value->string));
     std::free(value);
   }
-  pmix.call("PMIx_Finalize", nullptr, none);
+  per_process<std::optional<Library>>() = pmix;
+  on_exit(finalize, nullptr);
   return text;
 }
 
 }  // namespace
 
-// The library's calls see neither a timeout nor Ctrl-C, so they get a thread that can be left behind.
+// The library's calls see neither a timeout nor Ctrl-C, so they get a thread that can be left
+// behind.
 std::string broadcast_by_pmix(int rank, const std::string& text, const Patience& patience) {
   std::packaged_task task(broadcast);
   auto result = task.get_future();

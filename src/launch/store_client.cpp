@@ -32,7 +32,9 @@ std::string receive_text(const Connection& connection, const Patience& patience)
 class StoreClient final : public Store {
  public:
   StoreClient(Connection connection, std::string prefix, Patience patience)
-      : connection_(std::move(connection)), prefix_(std::move(prefix)), patience_(std::move(patience)) {}
+      : connection_(std::move(connection)),
+        prefix_(std::move(prefix)),
+        patience_(std::move(patience)) {}
 
   void set(const std::string& key, const std::string& value) override try {
     connection_.send(wire::bytes_of(Query::set) + wire::text(prefix_ + key) + wire::text(value),
@@ -73,15 +75,16 @@ std::string prefix_in_torchs_store() {
 // A refusal is ErrorKind::aborted. Any other Error is worth another try.
 std::unique_ptr<Store> knock(const Launch& launch, const std::string& job, Connection connection,
                              const Patience& for_answer, const Patience& for_others) {
-  connection.send(wire::bytes_of(Query::validate) + wire::bytes_of(wire::magic) +
-                      wire::check(fmt::format("{}{} {}", wire::greeting_of(job), launch.size,
-                                              launch.rank)),
-                  for_answer);
+  connection.send(
+      wire::bytes_of(Query::validate) + wire::bytes_of(wire::magic) +
+          wire::check(fmt::format("{}{} {}", wire::greeting_of(job), launch.size, launch.rank)),
+      for_answer);
   Answer answer = receive_answer(connection, for_answer);
   const bool may_be_torchs =
       launch.route == Launch::Route::agent || launch.route == Launch::Route::address;
   if (answer == Answer::absent && may_be_torchs) {
-    return std::make_unique<StoreClient>(std::move(connection), prefix_in_torchs_store(), for_others);
+    return std::make_unique<StoreClient>(std::move(connection), prefix_in_torchs_store(),
+                                         for_others);
   }
   if (answer != Answer::wait) fail(ErrorKind::system, "another program has the port");
   // Rank 0 knows who is missing, so its timeout should come first.

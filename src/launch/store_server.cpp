@@ -202,10 +202,11 @@ class Lobby {
       if (members_[rank] == nullptr) ranks.push_back(rank);
     }
     const std::size_t named = std::min(most_named, ranks.size());
-    return fmt::format("rank{} {}{} to connect to {}, port {}", ranks.size() > 1 ? "s" : "",
-                       fmt::join(std::span(ranks).first(named), ", "),
-                       named < ranks.size() ? fmt::format(" and {} more", ranks.size() - named) : "",
-                       host::host_name(), port_of(listener_.get()));
+    return fmt::format(
+        "rank{} {}{} to connect to {}, port {}", ranks.size() > 1 ? "s" : "",
+        fmt::join(std::span(ranks).first(named), ", "),
+        named < ranks.size() ? fmt::format(" and {} more", ranks.size() - named) : "",
+        host::host_name(), port_of(listener_.get()));
   }
 
   Descriptor listener_;
@@ -247,7 +248,8 @@ class StoreServer final : public Store {
     std::optional<Patience> closing;
     while (!callers_.empty() && !(closing && closing->is_over())) {
       auto watched = watch_list(callers_, closing ? -1 : dropped_.get());
-      poll(watched.data(), watched.size(), closing ? static_cast<int>(closing->left().count()) : -1);
+      poll(watched.data(), watched.size(),
+           closing ? static_cast<int>(closing->left().count()) : -1);
       auto event = watched.begin();
       for (Caller& caller : callers_) {
         if ((event++)->revents != 0) answer(caller);

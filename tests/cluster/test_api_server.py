@@ -42,7 +42,9 @@ def kubectl(tmp_path_factory):
 
         def call(*words, text="", check=True):
             cache = f"--cache-dir={folder}/{secrets.token_hex()}"  # The CRDs change.
-            done = subprocess.run([*client, cache, *words], input=text, capture_output=True, text=True)
+            done = subprocess.run(
+                [*client, cache, *words], input=text, capture_output=True, text=True
+            )
             assert not check or (done.returncode, done.stderr) == (0, "")
             return done
 
@@ -67,17 +69,24 @@ def test_strict_validation(kind, kubectl, definitions):
     plain = shoal_job(kind, "--", "train.py", nodes=1)
     variables = [f"--env=V{at}={word}" for at, word in enumerate(TRICKY)]
     full = shoal_job(kind, *EVERY_OPTION, *variables, "--", "train.py", *TRICKY)
-    files = [f"-f={definitions[one['apiVersion'], one['kind']]}" for one in yaml.safe_load_all(full)]
+    files = [
+        f"-f={definitions[one['apiVersion'], one['kind']]}" for one in yaml.safe_load_all(full)
+    ]
     kubectl("create", *files)
-    kubectl("wait", "--for=condition=Established", *files)
     apply = ["apply", "--validate=strict", "-f=-"]
-    eventually(lambda: kubectl("get", "-f=-", "--ignore-not-found", text=plain, check=False).returncode == 0)
+    eventually(
+        lambda: (
+            kubectl("get", "-f=-", "--ignore-not-found", text=plain, check=False).returncode == 0
+        )
+    )
 
     for text in (plain, full):
         kubectl(*apply, text=text)
         # Kubernetes reads YAML in its own way, and must have found the same text.
         stored = json.loads(kubectl("get", "-f=-", "-o=json", text=text).stdout)
-        for ours, theirs in zip(yaml.safe_load_all(text), stored.get("items", [stored]), strict=True):
+        for ours, theirs in zip(
+            yaml.safe_load_all(text), stored.get("items", [stored]), strict=True
+        ):
             assert is_within(ours, theirs)
         # A CRD knows only the shape of a pod. The rules for real pods are stricter.
         for pod in deploy(text).pods:

@@ -55,7 +55,7 @@ assert not library.MPI_Finalize()
 @pytest.mark.parametrize("peer", NAMES)
 def test_the_program_may_use_mpi_too(peer, order, new_hosts, tmp_path):
     (script := tmp_path / "both.py").write_text(USE_MPI_TOO)
-    library = min((PEERS / peer / "lib").glob("libmpi.so*"))
+    library = min((PEERS / peer / "lib").glob("libmpi.so.*"))
     fabrics = {"FI_PROVIDER_PATH": str(PEERS / "intelmpi/lib/libfabric")} if "intel" in peer else {}
     words = [*mpirun(peer, 2, new_hosts(2), tmp_path), sys.executable, script, library, order]
     run(words, tmp_path, env=os.environ | fabrics)

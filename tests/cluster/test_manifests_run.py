@@ -41,7 +41,10 @@ class Cluster:
         return zip(self.pods, self.hosts, strict=True)
 
     def _write_shell(self, name, environment_of):
-        lines = ["#!/bin/sh", 'while :; do case "$1" in -o) shift 2;; -*) shift;; *) break;; esac; done']
+        lines = [
+            "#!/bin/sh",
+            'while :; do case "$1" in -o) shift 2;; -*) shift;; *) break;; esac; done',
+        ]
         for pod, host in self._placed():
             words = shlex.join(self._within(host, environment_of(pod)))
             lines.append(f'[ "$1" = {pod.name} ] && shift && exec {words} sh -c "$*"')
@@ -50,7 +53,12 @@ class Cluster:
 
     @staticmethod
     def _within(host, environment):
-        return [*host.prefix, "env", "-i", *(f"{name}={value}" for name, value in environment.items())]
+        return [
+            *host.prefix,
+            "env",
+            "-i",
+            *(f"{name}={value}" for name, value in environment.items()),
+        ]
 
     def start(self, at):
         pod = self.pods[at]
@@ -84,7 +92,9 @@ class Cluster:
 @pytest.fixture
 def apply(new_hosts, tmp_path):
     with contextlib.ExitStack() as stack:
-        yield lambda kind, *words: Cluster(kind, shoal_job(kind, *words), new_hosts, tmp_path, stack)
+        yield lambda kind, *words: Cluster(
+            kind, shoal_job(kind, *words), new_hosts, tmp_path, stack
+        )
 
 
 @every_kind

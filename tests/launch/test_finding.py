@@ -68,7 +68,9 @@ def test_the_innermost_launcher_numbers_the_ranks(launcher, variables):
     assert place(find(variables)) == (launcher, 3, 4, 1, 2)
 
 
-@pytest.mark.parametrize(("kind", "variables"), [("PyTorchJob", PYTORCHJOB), ("TrainJob", TRAINJOB)])
+@pytest.mark.parametrize(
+    ("kind", "variables"), [("PyTorchJob", PYTORCHJOB), ("TrainJob", TRAINJOB)]
+)
 def test_a_pod_with_no_launcher_is_one_rank(kind, variables):
     job = find(variables)
     assert (*place(job), job.host, job.port) == (kind, 1, 2, 0, 1, "pod", 23456)
@@ -96,7 +98,13 @@ def test_where_slurms_rank_0_is(variables, host):
 
 def test_uneven_slurm_nodes():
     tasks = f"{SRUN} SLURM_STEP_NUM_TASKS=20 SLURM_STEP_TASKS_PER_NODE=3(x2),10,2(x2)"
-    assert [find(f"{tasks} SLURM_NODEID={node}").local_size for node in range(5)] == [3, 3, 10, 2, 2]
+    assert [find(f"{tasks} SLURM_NODEID={node}").local_size for node in range(5)] == [
+        3,
+        3,
+        10,
+        2,
+        2,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -118,5 +126,8 @@ def test_a_job_that_makes_no_sense_never_trains_alone(variables, cause):
 
 
 def test_ranks_with_nowhere_to_meet():
-    with pytest.raises(RuntimeError, match="Set MASTER_ADDR"), launch.meet(find("RANK=1 WORLD_SIZE=2")):
+    with (
+        pytest.raises(RuntimeError, match="Set MASTER_ADDR"),
+        launch.meet(find("RANK=1 WORLD_SIZE=2")),
+    ):
         pass

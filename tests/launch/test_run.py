@@ -210,7 +210,9 @@ print(json.dumps([join().size, os.environ["MASTER_ADDR"]]))
 """
 
     def start(node):
-        return shoal_run(f"-n {node + 1}", code, host=hosts[node], **pod(node, PET_MAX_RESTARTS="1"))
+        return shoal_run(
+            f"-n {node + 1}", code, host=hosts[node], **pod(node, PET_MAX_RESTARTS="1")
+        )
 
     runs = [start(0), start(1)]
     for node, run in enumerate(runs):

@@ -53,7 +53,9 @@ def _run(path: Path | None, steps: int, checkpoint: Path | None) -> None:
     job = shoal.launch.find()
     is_launched = job.launcher != "none"
     ranks = job.size if is_launched else _RANKS
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=job.rank > 0)
+    console = Console(
+        markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=job.rank > 0
+    )
     console.print(
         f"Training a GPT on {ranks} rank{'s' * (ranks > 1)} with shoal.optim.AdamW.\n"
         f"Text: {path or 'the Python language reference'}, {len(text):,} bytes\n"

@@ -23,7 +23,9 @@ def run(options: argparse.Namespace) -> None:
         job = launch.find()
     except core.Error as error:
         raise CommandError(str(error).removeprefix("shoal: ")) from error
-    report = _report([machine], []) if job.launcher == "none" else _job_report(machine, job.local_rank)
+    report = (
+        _report([machine], []) if job.launcher == "none" else _job_report(machine, job.local_rank)
+    )
     if report is None:
         return
     print(json.dumps(report, indent=2) if options.json else as_text(report), flush=True)
