@@ -66,9 +66,11 @@ std::unique_ptr<Store> meet_at_known_host(const Launch& launch, const Patience& 
 std::string announcement_of(const Launch& launch, const Descriptor& listener) {
   std::string text = fmt::format("{:x}{:x},{}", random_id(), random_id(), port_of(listener.get()));
   if (launch.is_on_one_host()) return fmt::format("{},{}", text, loopback);
-  // Loopback comes last, for a launcher that takes one machine for several.
+  const std::size_t bare = text.size();
   for (const auto& one :
        host::pick_interfaces(host::interfaces(), list_setting("SHOAL_INTERFACES"))) {
+    // Loopback comes last, and is offered only by a machine that has nothing else.
+    if (one.is_loopback && text.size() > bare) break;
     if (text.size() + 1 + one.address.size() <= longest_broadcast) text += "," + one.address;
   }
   return text;
