@@ -24,12 +24,17 @@ reduce_scatter is the faster of `Reduce_scatter` and `Reduce_scatter_block`.
 
 _OVERHEAD_INTRODUCTION = """### Small calls, against C++
 
-C++'s microseconds, and how many more Python takes, from separate processes. Python's include reading
-its clock, and its ranks start less exactly together. "With a keyword" is NumPy with one argument
-given by name. torch's tensors take the C entry of DLPack, as Paddle's do.
+C++'s microseconds, and how many more Python takes, from separate processes. Python's include
+reading its clock, and its ranks start less exactly together. "With a keyword" is NumPy with one
+argument given by name. torch's tensors take the C entry of DLPack, as Paddle's do.
 """
 
-_COLUMNS = {"openmpi": "on Open MPI", "mpich": "on MPICH", "shoal": "Shoal", "shoal+shared": "shared"}
+_COLUMNS = {
+    "openmpi": "on Open MPI",
+    "mpich": "on MPICH",
+    "shoal": "Shoal",
+    "shoal+shared": "shared",
+}
 _SMALL_COLUMNS = {"shoal": "NumPy", "shoal+keyword": "with a keyword", "shoal+torch": "torch"}
 
 

@@ -51,7 +51,9 @@ def test_from_env_under_a_launcher(launcher):
         "mpich": LIBRARIES["mpich"].command(2, bound=False),
         "torchrun": [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2"],
     }[launcher]
-    output = subprocess.check_output([*command, sys.executable, "-c", SCRIPT], text=True, timeout=90)
+    output = subprocess.check_output(
+        [*command, sys.executable, "-c", SCRIPT], text=True, timeout=90
+    )
     assert sorted(output.splitlines()) == [
         f"<shoal.Communicator, rank {rank} of 2> [6] False" for rank in range(2)
     ]
@@ -105,7 +107,7 @@ def test_bad_ways_to_form(tmp_path):
         join(2, 2, tmp_path)
     with refused("must be positive"):
         join(0, 1, tmp_path, timeout=float("nan"))
-    with pytest.raises(shoal.Error, match='rank 1 did not join group "mine" within 0.05 s'):
+    with pytest.raises(shoal.Error, match=r'rank 1 did not join group "mine" within 0\.05 s'):
         join(0, 2, tmp_path, timeout=0.05, name="mine")
     with pytest.raises(ZeroDivisionError):
         shoal.Communicator.from_all_gather(lambda mine: 1 / 0, 0, 1)
@@ -174,3 +176,13 @@ def test_asynchronous_calls(rank, size, tmp_path):
     del work
     assert len(os.listdir("/proc/self/fd")) <= descriptors
     exchange("done", rank)
+
+
+@on_ranks(4, backend=None, nodes=[0, 1, 1, 2])
+def test_a_peer_connects_while_a_rank_leaves(rank, size, tmp_path):
+    for _ in range(15):
+        with join(rank, size, tmp_path) as comm:
+            if half := comm.split(None if rank == 1 else rank % 2):
+                half.barrier()
+            assert (comm.transport_to(0) == "shm") == (rank == 0)
+            del half
