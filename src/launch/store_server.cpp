@@ -83,7 +83,7 @@ struct Caller {
   }
 
   void refuse(const std::string& reason) {
-    write(wire::bytes_of(Answer::refused) + wire::text(reason));
+    write(wire::bytes_of(Answer::refused).append(wire::text(reason)));
     is_gone = true;
   }
 
