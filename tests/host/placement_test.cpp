@@ -78,7 +78,7 @@ TEST(Placement, CoresComeFromTheTopologyAndTheMask) {
 }
 
 class OnSixtyFourCores : public ::testing::Test {
- protected:
+ public:
   Placement place_rank(int rank, std::optional<int> threads = std::nullopt) {
     return place(seats, rank, parse_cpu_list("0-63"), threads);
   }

@@ -14,7 +14,7 @@ using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
 class Meeting : public ::testing::Test {
- protected:
+ public:
   [[nodiscard]] Launch rank_of(int rank, int size) const {
     Launch launch = job;
     launch.rank = rank;

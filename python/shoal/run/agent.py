@@ -64,7 +64,7 @@ class _Agent(LocalElasticAgent):
 
     def _exit_barrier(self) -> None:
         if not self._nodes:
-            super()._exit_barrier()
+            super()._exit_barrier()  # type: ignore[no-untyped-call]
 
     def _show_first(self, failure: Failure) -> None:
         if not self._first:
