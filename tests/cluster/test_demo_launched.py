@@ -53,7 +53,10 @@ assert not library.MPI_Finalize()
 
 @pytest.mark.parametrize("order", [1, -1], ids=["before", "after"])
 @pytest.mark.parametrize("peer", NAMES)
-def test_the_program_may_use_mpi_too(peer, order, new_hosts, tmp_path):
+def test_the_program_may_use_mpi_too(peer, order, new_hosts, tmp_path, request):
+    if (peer, order) == ("openmpi", -1):
+        reason = "Open MPI 5's MPI_Init does not find its local rank once PMIx has been used"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     (script := tmp_path / "both.py").write_text(USE_MPI_TOO)
     library = min((PEERS / peer / "lib").glob("libmpi.so.*"))
     fabrics = {"FI_PROVIDER_PATH": str(PEERS / "intelmpi/lib/libfabric")} if "intel" in peer else {}
