@@ -12,7 +12,8 @@ from shoal.cli import main
 
 
 def doctor(rank, size, options=(), roots=None):
-    os.environ |= {"WORLD_SIZE": str(size), **({"SHOAL_SYSTEM_ROOT": roots[rank]} if roots else {})}
+    os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(size)}
+    os.environ |= {"SHOAL_SYSTEM_ROOT": roots[rank]} if roots else {}
     with redirect_stdout(io.StringIO()) as output:
         return main(["doctor", *options]), output.getvalue()
 

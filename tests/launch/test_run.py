@@ -144,7 +144,9 @@ comm.barrier()
     errors = shoal_run("-n 3", code).ends_with(status).errors
     assert errors.startswith(f"shoal: rank 2 failed first, with {shown}")
     assert "keeper" not in errors and "runpy" not in errors
-    assert re.search(r"then ranks? [01].*rank 2", errors) and errors.count("Traceback") <= 1
+    assert errors.count("Traceback") <= 1
+    # After a silent death, the peers may be stopped before they can complain.
+    assert failure.startswith("os.") or re.search(r"then ranks? [01].*rank 2", errors)
 
 
 def test_restarts_are_counted_and_end(shoal_run):
