@@ -73,7 +73,6 @@ def test_strict_validation(kind, kubectl, definitions):
         f"-f={definitions[one['apiVersion'], one['kind']]}" for one in yaml.safe_load_all(full)
     ]
     kubectl("create", *files)
-    kubectl("wait", "--for=condition=Established", *files)
     apply = ["apply", "--validate=strict", "-f=-"]
     eventually(
         lambda: (

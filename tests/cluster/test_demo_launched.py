@@ -53,9 +53,12 @@ assert not library.MPI_Finalize()
 
 @pytest.mark.parametrize("order", [1, -1], ids=["before", "after"])
 @pytest.mark.parametrize("peer", NAMES)
-def test_the_program_may_use_mpi_too(peer, order, new_hosts, tmp_path):
+def test_the_program_may_use_mpi_too(peer, order, new_hosts, tmp_path, request):
+    if (peer, order) == ("openmpi", -1):
+        reason = "Open MPI 5's MPI_Init does not find its local rank once PMIx has been used"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     (script := tmp_path / "both.py").write_text(USE_MPI_TOO)
-    library = min((PEERS / peer / "lib").glob("libmpi.so*"))
+    library = min((PEERS / peer / "lib").glob("libmpi.so.*"))
     fabrics = {"FI_PROVIDER_PATH": str(PEERS / "intelmpi/lib/libfabric")} if "intel" in peer else {}
     words = [*mpirun(peer, 2, new_hosts(2), tmp_path), sys.executable, script, library, order]
     run(words, tmp_path, env=os.environ | fabrics)
@@ -89,13 +92,15 @@ def slurm(new_hosts, tmp_path, monkeypatch):
         pytest.skip("Slurm is not installed")
     hosts = new_hosts(2)
     (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(folder=tmp_path))
+    # Test hosts have no cgroups. None is used, but slurmd would look for their version.
+    (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     with contextlib.ExitStack() as stack:
         for host, daemon in ((hosts[0], "slurmctld"), (hosts[0], "slurmd"), (hosts[1], "slurmd")):
             stack.callback(kill_all_on, host)
             log = tmp_path / f"{daemon}-{host.name}.log"
             stack.enter_context(Process([*host.prefix, daemon, "-D"], log))
-        eventually(lambda: hosts[0].run("sinfo", "-h", "-o", "%D %t") == "2 idle\n", 60)
+        eventually(lambda: hosts[0].run("sinfo", "-h", "-o", "%D %t") == "2 idle\n", 20)
         yield hosts[1].prefix
 
 
