@@ -130,7 +130,7 @@ void Links::read(ucx::Bytes note) {
 
   const int peer = header.sender;
   Link& link = link_to(peer);
-  link.has_answered = true;
+  if (!std::exchange(link.has_answered, true)) worker_.note_answer(peer);
   switch (header.kind) {
     case Kind::ping:
       link.last_call = {header.number, text()};

@@ -14,7 +14,7 @@ export UCX_UD_VERBS_ETH_DGID_CHECK=n SHOAL_SPLIT=2
 "$1/rdma_test"
 
 # These wait for ranks that have left, so they need the TCP connections that watch for that.
-departures='Faults.ARankThatLeft*:Messages.ARankThatLeft*:Split.RanksMayExit*'
+departures='Faults.ARankThatLeft*:Messages.ARankThatLeft*:Split.RanksMayExit*:Messages.ThatNobody*'
 SHOAL_REQUIRE_RDMA=1 "$1/collectives_test" --gtest_filter="$departures"
 [[ $filter == *-* ]] && filter+=:$departures || filter+=-$departures
 

@@ -80,8 +80,15 @@ Worker::~Worker() {
   ucp_request_param_t forced{};
   forced.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   forced.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  // UCX 1.13 aborts if it is made to close an RDMA connection that was never answered. A worker
+  // with one is left as it is: with nobody to call progress(), it does nothing.
+  bool must_abandon = false;
   for (const auto& [peer, connection] : connections_) {
     if (connection.endpoint == nullptr) continue;
+    if (context_->has_rdma() && !connection.has_answered) {
+      must_abandon = true;
+      continue;
+    }
     void* closing = api_.ucp_ep_close_nbx(connection.endpoint, &forced);
     if (UCS_PTR_IS_PTR(closing)) requests.push_back(closing);
   }
@@ -102,7 +109,7 @@ Worker::~Worker() {
     finish(flushing);
   }
   fork_guard_.reset();
-  api_.ucp_worker_destroy(handle_);
+  must_abandon ? (void)new std::shared_ptr(context_) : api_.ucp_worker_destroy(handle_);
   if (registration_ != nullptr) api_.ucp_mem_unmap(context_->handle(), registration_);
 }
 

@@ -38,6 +38,7 @@ class Worker {
 
   // A peer must be connected before anything is sent to it. A failure shows up as a loss.
   void connect(int peer, const std::string& address);
+  void note_answer(int peer) { connections_.at(peer).has_answered = true; }
   // Such as "tcp/eth0".
   [[nodiscard]] std::string transport_to(int peer) const;
 
@@ -73,6 +74,7 @@ class Worker {
     Worker* worker;
     int peer;
     ucp_ep_h endpoint = nullptr;
+    bool has_answered = false;
   };
 
   struct Transfer {
