@@ -12,6 +12,8 @@
 namespace shoal::torch_binding {
 namespace {
 
+std::atomic<bool> keeps_none = false;
+
 // A forked child starts with a cache that keeps nothing.
 host::BlockCache& cache() {
   return per_process<host::BlockCache>();
@@ -42,7 +44,8 @@ struct KeepingAllocator final : c10::Allocator {
 }  // namespace
 
 // Elsewhere torch is built on mimalloc, which keeps freed memory by itself.
-void keep_freed_memory([[maybe_unused]] std::size_t bytes) {
+void keep_freed_memory(std::size_t bytes) {
+  keeps_none = bytes == 0;
 #ifdef __x86_64__
   cache().set_limit(bytes);
   static auto* const allocator = new KeepingAllocator;  // Tensors may outlive static objects.
@@ -53,6 +56,10 @@ void keep_freed_memory([[maybe_unused]] std::size_t bytes) {
 void release_freed_memory() {
   cache().clear();
   malloc_trim(0);
+}
+
+void release_unwanted_memory() {
+  if (keeps_none) release_freed_memory();
 }
 
 }  // namespace shoal::torch_binding

@@ -259,6 +259,7 @@ void TorchOptimizer::backward_ended() {
   watched_tasks_.clear();
   if (!is_deferring_) deliver_deferred();
   core_.reducer().end_pass();
+  release_unwanted_memory();
 }
 
 // A .grad that is no longer our placeholder has been cleared, or replaced by a real gradient.
