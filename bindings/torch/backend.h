@@ -103,6 +103,14 @@ class Backend final : public c10d::Backend {
   WorkPtr recv(Tensors& tensors, int source, int tag) override;
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
 
+  // Asynchronous calls whose data crosses between nodes in `format`. `residuals` may be null.
+  WorkPtr narrow_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, WireFormat format,
+                            const std::shared_ptr<Residuals>& residuals);
+  WorkPtr narrow_reduce_scatter(const at::Tensor& output, const at::Tensor& input,
+                                const c10d::ReduceOp& op, WireFormat format,
+                                const std::shared_ptr<Residuals>& residuals);
+  WorkPtr narrow_all_gather(const at::Tensor& output, const at::Tensor& input, WireFormat format);
+
  private:
   struct Entry {
     c10d::OpType type;

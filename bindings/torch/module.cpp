@@ -32,6 +32,7 @@ void without_gil(const std::function<void()>& body) {
 }
 
 void define_optimizer(py::module_& module);
+void define_wire(py::module_& module);
 
 PYBIND11_MODULE(_torch, module) {
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
@@ -39,6 +40,7 @@ PYBIND11_MODULE(_torch, module) {
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
 
   pass_lazy_views_to_backend();
+  define_wire(module);
   define_optimizer(module);
 
   // In a job with a device_id, new_group makes this call on the ranks that it leaves out, if the

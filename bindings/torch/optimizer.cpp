@@ -1,7 +1,6 @@
 #include "optimizer.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/Parallel.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -12,6 +11,7 @@
 #include "errors.h"
 #include "sharding/errors.h"
 #include "tensors.h"
+#include "threads.h"
 
 namespace shoal::torch_binding {
 namespace {
@@ -42,10 +42,6 @@ std::uint64_t form_of(const ParameterSpec& parameter) {
     hash = scramble(scramble(hash + dim) + parameter.tensor.size(dim));
   }
   return scramble(hash);
-}
-
-void parallel_for(std::size_t count, const std::function<void(std::size_t, std::size_t)>& task) {
-  at::parallel_for(0, static_cast<std::int64_t>(count), 2, task);
 }
 
 }  // namespace
@@ -83,21 +79,23 @@ struct TorchOptimizer::ResumeHook final : torch::autograd::FunctionPreHook {
 };
 
 std::shared_ptr<TorchOptimizer> TorchOptimizer::create(std::unique_ptr<sharding::Exchange> exchange,
-                                                       bool share_weights) {
+                                                       sharding::OptimizerOptions options) {
+  options.parallel_for = parallel_for;
+  options.check_interrupt = check_python_interrupt;
   // Its threads may need the GIL to finish. A forked child does not have them, and lets it be.
   const auto destroy = [](TorchOptimizer* optimizer) {
     if (optimizer->fork_depth_ == fork_depth()) without_gil([&] { delete optimizer; });
   };
-  return {new TorchOptimizer(std::move(exchange), share_weights), destroy};
+  return {new TorchOptimizer(std::move(exchange), std::move(options)), destroy};
 }
 
 void TorchOptimizer::set_backward_scale(double scale) {
   backward_scale = scale;
 }
 
-TorchOptimizer::TorchOptimizer(std::unique_ptr<sharding::Exchange> exchange, bool share_weights)
+TorchOptimizer::TorchOptimizer(std::unique_ptr<sharding::Exchange> exchange, sharding::OptimizerOptions options)
     : can_defer_(exchange->uses_network()),
-      core_(std::move(exchange), {parallel_for, check_python_interrupt, share_weights}) {}
+      core_(std::move(exchange), std::move(options)) {}
 
 TorchOptimizer::~TorchOptimizer() {
   for (const Parameter& parameter : parameters_) {

@@ -26,12 +26,12 @@ struct ParameterSpec {
 class TorchOptimizer : public std::enable_shared_from_this<TorchOptimizer> {
  public:
   static std::shared_ptr<TorchOptimizer> create(std::unique_ptr<sharding::Exchange> exchange,
-                                                bool share_weights);
+                                                sharding::OptimizerOptions options);
 
   // What the loss of the backward call under way was multiplied by, for every optimizer.
   static void set_backward_scale(double scale);
 
-  TorchOptimizer(std::unique_ptr<sharding::Exchange> exchange, bool share_weights);
+  TorchOptimizer(std::unique_ptr<sharding::Exchange> exchange, sharding::OptimizerOptions options);
   ~TorchOptimizer();
 
   void add(std::vector<ParameterSpec> specs);

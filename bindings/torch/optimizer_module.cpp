@@ -9,6 +9,7 @@
 #include "group_exchange.h"
 #include "optimizer.h"
 #include "sharding/errors.h"
+#include "tensors.h"
 
 namespace py = pybind11;
 
@@ -44,6 +45,7 @@ void define_optimizer(py::module_& module) {
   using kernels::Rule;
   using kernels::UpdateSettings;
   using sharding::GradientEdit;
+  using sharding::OptimizerOptions;
   using sharding::Slot;
   using sharding::StepGuard;
 
@@ -52,18 +54,23 @@ void define_optimizer(py::module_& module) {
   module.def("keep_freed_memory", keep_freed_memory);
   module.def("set_backward_scale", TorchOptimizer::set_backward_scale);
 
-  module.def("solo_optimizer",
-             [] { return TorchOptimizer::create(sharding::solo_exchange(), false); });
-  module.def("group_optimizer", [](c10::intrusive_ptr<c10d::ProcessGroup> group, bool share) {
-    return TorchOptimizer::create(exchange_over(std::move(group)), share);
+  py::class_<OptimizerOptions>(module, "OptimizerOptions")
+      .def(py::init([](bool share_weights, WireFormat wire, bool pack_moments) {
+        return OptimizerOptions{{}, {}, share_weights, wire, pack_moments};
+      }));
+  module.def("solo_optimizer", [](const OptimizerOptions& options) {
+    return TorchOptimizer::create(sharding::solo_exchange(), options);
+  });
+  module.def("group_optimizer", [](c10::intrusive_ptr<c10d::ProcessGroup> group, const OptimizerOptions& options) {
+    return TorchOptimizer::create(exchange_over(std::move(group)), options);
   });
   // None unless the group's CPU backend is ours.
-  module.def("node_optimizer", [](const c10::intrusive_ptr<c10d::ProcessGroup>& group, bool share) {
+  module.def("node_optimizer", [](const c10::intrusive_ptr<c10d::ProcessGroup>& group, const OptimizerOptions& options) {
     return call_natively([&]() -> std::shared_ptr<TorchOptimizer> {
       auto* backend = dynamic_cast<Backend*>(group->getBackend(c10::kCPU).get());
       if (backend == nullptr) return nullptr;
       return TorchOptimizer::create(
-          sharding::exchange_over(backend->communicator().split(0, 0, "optimizer").value()), share);
+          sharding::exchange_over(backend->communicator().split(0, 0, "optimizer").value()), options);
     });
   });
 
@@ -125,6 +132,14 @@ void define_optimizer(py::module_& module) {
       .def("end_checkpoint", natively(&TorchOptimizer::end_checkpoint))
       .def("weights_piece", &TorchOptimizer::weights_piece)
       .def("state_piece", &TorchOptimizer::state_piece)
+      .def("pack_moment",
+           [](TorchOptimizer& self, int index, Slot slot, const at::Tensor& flat) {
+             self.core().state().pack(index, slot, array_of(flat, false));
+           })
+      .def("unpack_moment",
+           [](TorchOptimizer& self, int index, Slot slot, const at::Tensor& flat) {
+             self.core().state().unpack(index, slot, array_of(flat, true));
+           })
       .def("piece_start",
            [](TorchOptimizer& self, int index) {
              return self.core().plan().parameters().at(index).piece.first;

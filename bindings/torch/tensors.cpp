@@ -47,13 +47,6 @@ constexpr auto data_types = std::to_array<std::pair<at::ScalarType, DataType>>({
     {at::kFloat8_e5m2fnuz, DataType::float8_e5m2fnuz},
 });
 
-DataType data_type_for(at::ScalarType type) {
-  for (const auto& [theirs, ours] : data_types) {
-    if (theirs == type) return ours;
-  }
-  return DataType::byte;
-}
-
 at::ScalarType scalar_type_for(DataType type) {
   for (const auto& [theirs, ours] : data_types) {
     if (ours == type) return theirs;
@@ -69,6 +62,13 @@ at::Tensor copyable(const at::Tensor& tensor) {
 }
 
 }  // namespace
+
+DataType data_type_for(at::ScalarType type) {
+  for (const auto& [theirs, ours] : data_types) {
+    if (theirs == type) return ours;
+  }
+  return DataType::byte;
+}
 
 Output array_of(const at::Tensor& dense, bool is_written) {
   const DataType type = data_type_for(dense.scalar_type());

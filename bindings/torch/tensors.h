@@ -14,6 +14,9 @@ namespace shoal::torch_binding {
 // An uninitialised CPU tensor in a SharedBuffer.
 at::Tensor shared_empty(at::IntArrayRef sizes, at::ScalarType type);
 
+// DataType::byte for one that Shoal only moves.
+DataType data_type_for(at::ScalarType type);
+
 // The memory of a CPU tensor without gaps, in the order it is stored.
 Output array_of(const at::Tensor& dense, bool is_written);
 

@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shoal import checkpoint, optim
+    from shoal import checkpoint, float8, optim
     from shoal._init import init
     from shoal._memory import empty
     from shoal._topology import node_of, traffic, transport_to
@@ -15,6 +15,7 @@ __all__ = [
     "checkpoint",
     "empty",
     "export_model",
+    "float8",
     "init",
     "load_checkpoint",
     "node_of",
@@ -38,7 +39,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("checkpoint", "optim"):
+    if name in ("checkpoint", "float8", "optim"):
         return importlib.import_module(f"shoal.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "kernels/gradient.h"
 #include "shoal/array.h"
 
 namespace shoal::kernels {
@@ -30,6 +31,18 @@ struct UpdateSettings {
 // The state arrays have the weights' wide type. Those that the settings do not need are not
 // touched.
 struct UpdateArgs {
+  // For `count` elements, starting at element `first`.
+  [[nodiscard]] UpdateArgs slice(std::size_t first, std::size_t count) const {
+    UpdateArgs part = *this;
+    part.weights = weights.slice(first, count);
+    if (gradient.data != nullptr) part.gradient = gradient.slice(first, count);
+    for (std::byte** state :
+         {&part.master, &part.first_moment, &part.second_moment, &part.largest_second_moment}) {
+      if (*state != nullptr) *state += first * size_of(wide_type_for(weights.type));
+    }
+    return part;
+  }
+
   Output weights;
   Input gradient;  // Of the weights' type or their wide type. Null data stands for zeros.
   double gradient_factor;

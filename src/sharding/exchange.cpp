@@ -17,6 +17,7 @@ class CommunicatorExchange final : public Exchange {
   [[nodiscard]] int rank() const override { return comm_.rank(); }
   [[nodiscard]] int size() const override { return comm_.size(); }
   Communicator* node() override { return node_ ? &*node_ : &comm_; }
+  Communicator* cluster() override { return node_ ? &comm_ : nullptr; }
 
   // On one node, the result should still be in the L2 cache when it is added to the shard. The
   // network falls idle between calls, so there they should be long.

@@ -18,6 +18,9 @@ class Exchange {
   // The ranks that this one shares memory with, or null if the group cannot tell.
   virtual Communicator* node() = 0;
 
+  // The whole group, if it is Shoal's and spans nodes.
+  virtual Communicator* cluster() { return nullptr; }
+
   [[nodiscard]] bool uses_network() { return size() > (node() != nullptr ? node()->size() : 1); }
 
   // How many bytes for each rank make a reduce_scatter efficient.

@@ -94,7 +94,8 @@ void ShardedGradients::reduce(int bucket_index, std::span<const LocalGradient> g
       inputs[rank] = view_of({first, first + count}, gradients, scratch.slice(rank * chunk, count));
     }
     const Output mean = scratch.slice(ranks * chunk, count);
-    exchange_.reduce_scatter(inputs, mean, factor / ranks);
+    wire_ ? wire_->reduce_scatter(bucket_index, done, inputs, mean, factor / ranks)
+          : exchange_.reduce_scatter(inputs, mean, factor / ranks);
 
     const Range reduced{mine.first + done, mine.first + done + count};
     for (const int member : bucket.members) {

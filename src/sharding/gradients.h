@@ -5,6 +5,7 @@
 
 #include "kernels/gradient.h"
 #include "sharding/exchange.h"
+#include "sharding/narrow_wire.h"
 #include "sharding/state.h"
 
 namespace shoal::sharding {
@@ -33,8 +34,8 @@ struct GradientEdit {
 // use this class.
 class ShardedGradients {
  public:
-  ShardedGradients(Exchange& exchange, const Plan& plan, const State& state)
-      : exchange_(exchange), plan_(plan), state_(state) {}
+  ShardedGradients(Exchange& exchange, const Plan& plan, const State& state, std::optional<NarrowWire>& wire)
+      : exchange_(exchange), plan_(plan), state_(state), wire_(wire) {}
 
   void grow() { entries_.resize(plan_.parameters().size()); }
 
@@ -78,6 +79,7 @@ class ShardedGradients {
   Exchange& exchange_;
   const Plan& plan_;
   const State& state_;
+  std::optional<NarrowWire>& wire_;
   std::vector<Entry> entries_;
   std::vector<double> scratch_;
 };

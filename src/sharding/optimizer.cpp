@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "base/numbers.h"
+#include "kernels/packed_update.h"
 #include "sharding/errors.h"
 
 namespace shoal::sharding {
@@ -87,7 +88,11 @@ std::optional<std::pair<int, int>> find_difference(Exchange& exchange,
 Optimizer::Optimizer(std::unique_ptr<Exchange> exchange, OptimizerOptions options)
     : exchange_(std::move(exchange)),
       options_(std::move(options)),
-      plan_(exchange_->rank(), exchange_->size()) {}
+      plan_(exchange_->rank(), exchange_->size()) {
+  if (options_.wire != WireFormat::exact && exchange_->cluster() != nullptr) {
+    wire_.emplace(*exchange_->cluster(), plan_, options_.wire);
+  }
+}
 
 void Optimizer::add(std::span<const ParameterShape> shapes, std::span<const Input> values) {
   Intent intent{Intent::Kind::add_parameters};
@@ -117,6 +122,7 @@ void Optimizer::add(std::span<const ParameterShape> shapes, std::span<const Inpu
   steps.resize(plan_.parameters().size());
   if (block_index_.size() == plan_.buckets().size()) return;
 
+  const auto first_bucket = static_cast<int>(block_index_.size());
   block_index_.resize(plan_.buckets().size(), static_cast<int>(blocks_.size()));
   WeightBlock& block = *blocks_.emplace_back(
       std::make_shared<WeightBlock>(*exchange_, bytes, options_.share_weights));
@@ -130,6 +136,19 @@ void Optimizer::add(std::span<const ParameterShape> shapes, std::span<const Inpu
     exchange_->broadcast({block.settled(), bytes, DataType::uint8});
   }
   if (block.is_shared()) exchange_->node()->barrier();
+  restart_wire(first_bucket);
+}
+
+void Optimizer::restart_wire(int first_bucket) {
+  for (int i = first_bucket; wire_ && i < std::ssize(plan_.buckets()); ++i) {
+    wire_->restart(i, settled_bucket(i));
+  }
+}
+
+Output Optimizer::settled_bucket(int bucket) const {
+  const Bucket& planned = plan_.buckets()[bucket];
+  return {blocks_[block_index_[bucket]]->settled() + planned.byte_offset, planned.count,
+          planned.type};
 }
 
 WeightBlock& Optimizer::block_of(int parameter) const {
@@ -210,6 +229,9 @@ void Optimizer::adopt_edits() {
     block_of(i).settle_edits(bytes_of(i, {count * turn / sharers, count * (turn + 1) / sharers}));
   }
   if (node != nullptr) node->barrier();
+  for (int i = 0; wire_ && i < std::ssize(plan_.buckets()); ++i) {
+    wire_->adopt_edits(i, settled_bucket(i));
+  }
 }
 
 double Optimizer::local_squares(std::span<const LocalParameter> locals) const {
@@ -229,22 +251,20 @@ Optimizer::Update Optimizer::prepare(int parameter, const kernels::UpdateSetting
   const auto slot = [&](Slot which) { return state_.array(parameter, which).data; };
   return {&settings,
           {weights, gradient, factor, slot(Slot::master), slot(Slot::first_moment),
-           slot(Slot::second_moment), slot(Slot::largest_second_moment), steps[parameter]}};
+           slot(Slot::second_moment), slot(Slot::largest_second_moment), steps[parameter]}, parameter};
 }
 
 void Optimizer::run(std::span<const Update> updates) const {
   const Tasks tasks(updates.size(), [&](std::size_t i) { return updates[i].args.weights.count; });
   tasks.run(options_.parallel_for, [&](std::size_t, std::size_t i, Range range) {
-    kernels::UpdateArgs args = updates[i].args;
-    const std::size_t skip = range.first * size_of(kernels::wide_type_for(args.weights.type));
-    args.weights = args.weights.slice(range.first, range.count());
-    if (args.gradient.data != nullptr)
-      args.gradient = args.gradient.slice(range.first, range.count());
-    for (std::byte** state :
-         {&args.master, &args.first_moment, &args.second_moment, &args.largest_second_moment}) {
-      *state += skip;
+    const auto& [settings, args, parameter] = updates[i];
+    if (!options_.pack_moments || settings->rule != kernels::Rule::adam) {
+      return kernels::update(*settings, args.slice(range.first, range.count()));
     }
-    kernels::update(*updates[i].settings, args);
+    const kernels::PackedMoments moments{
+        state_.packed(parameter, Slot::first_moment), state_.packed(parameter, Slot::second_moment),
+        static_cast<std::uint64_t>(parameter), plan_.parameters()[parameter].piece.first};
+    kernels::update_packed(*settings, args, moments, range.first, range.last);
   });
 }
 
@@ -275,13 +295,14 @@ StepResult Optimizer::step(const StepRequest& request) {
   for (int i = 0; i < parameters && updating; ++i) {
     if (!gradients_.exists(i)) continue;
     const auto [values, factor] = gradients_.piece(i);
-    add(i, settled_piece(i), values, factor);
+    const bool has_exact_copy = wire_ && wire_->rounds(plan_.parameters()[i].bucket);
+    add(i, has_exact_copy ? wire_->exact_piece(i) : settled_piece(i), values, factor);
   }
   for (const LocalParameter& local : request.locals) {
     if (updating && local.has_gradient) add(local.parameter, local.weights, local.gradient, 1);
   }
   run(updates);
-  publish([&](int parameter) { return updating && gradients_.exists(parameter); });
+  publish([&](int parameter) { return updating && gradients_.exists(parameter); }, false);
 
   if (odd != intents.end()) {
     fail(ErrorKind::mismatch,
@@ -294,11 +315,15 @@ StepResult Optimizer::step(const StepRequest& request) {
   return result;
 }
 
-void Optimizer::publish(const std::function<bool(int)>& has_changed) {
-  for (std::size_t i = 0; i < plan_.buckets().size(); ++i) {
+void Optimizer::publish(const std::function<bool(int)>& has_changed, bool exactly) {
+  for (int i = 0; i < std::ssize(plan_.buckets()); ++i) {
     const Bucket& bucket = plan_.buckets()[i];
     const WeightBlock& block = *blocks_[block_index_[i]];
     if (std::ranges::none_of(bucket.members, has_changed)) continue;
+    if (!exactly && wire_ && wire_->rounds(i)) {
+      wire_->publish(i, settled_bucket(i), block.is_shared());
+      continue;
+    }
     const Output parts(block.settled() + bucket.byte_offset, bucket.bytes(), DataType::uint8);
     block.is_shared() ? exchange_->all_gather_shared(parts) : exchange_->all_gather(parts);
   }
@@ -307,6 +332,10 @@ void Optimizer::publish(const std::function<bool(int)>& has_changed) {
 
 void Optimizer::begin_checkpoint(const StepRequest& request, bool overwriting) {
   meet({Intent::Kind::checkpoint, request.rebound_parameter}, overwriting);
+  const bool settles = wire_ && !overwriting;
+  for (int i = 0; settles && i < std::ssize(plan_.buckets()); ++i) {
+    wire_->settle(i, settled_bucket(i));
+  }
   const kernels::UpdateSettings only_masters;
   std::vector<Update> updates;
   for (int i = 0; i < std::ssize(plan_.parameters()); ++i) {
@@ -317,11 +346,13 @@ void Optimizer::begin_checkpoint(const StepRequest& request, bool overwriting) {
     updates.push_back(prepare(local.parameter, only_masters, local.weights, {}, 1));
   }
   if (!overwriting) run(updates);
-  publish([](int) { return false; });
+  publish([&](int) { return settles; });
+  restart_wire();
 }
 
 void Optimizer::end_checkpoint() {
   publish([](int) { return true; });
+  restart_wire();
 }
 
 }  // namespace shoal::sharding

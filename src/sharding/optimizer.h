@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 
+#include "base/parallel.h"
 #include "kernels/update.h"
 #include "sharding/reducer.h"
 #include "sharding/step_guard.h"
@@ -10,14 +11,12 @@
 
 namespace shoal::sharding {
 
-// Calls `task(first, last)` on ranges that make up 0 to `count`, on as many threads as it likes.
-using ParallelFor = std::function<void(std::size_t count,
-                                       const std::function<void(std::size_t, std::size_t)>& task)>;
-
 struct OptimizerOptions {
   ParallelFor parallel_for;
   std::function<void()> check_interrupt;
   bool share_weights = true;
+  WireFormat wire = WireFormat::exact;  // For gradients and weights, if the exchange has a cluster.
+  bool pack_moments = false;            // Adam's, in 8 bits. Not for float64 weights.
 };
 
 // A parameter that this rank updates whole, as it stands at a step.
@@ -57,6 +56,7 @@ class Optimizer {
 
   // Brings the settled weights and the masters up to date, to be saved. With `overwriting` the
   // caller is about to replace them all, so edits are dropped. Follow with end_checkpoint().
+  // A narrow wire starts afresh from the exact weights, so a checkpoint needs none of its state.
   void begin_checkpoint(const StepRequest& request, bool overwriting);
   // Shows every rank's piece of the settled weights to all.
   void end_checkpoint();
@@ -68,7 +68,7 @@ class Optimizer {
   // All of a sharded parameter, for the model to use, and what keeps it mapped.
   [[nodiscard]] Output visible_weights(int parameter) const;
   [[nodiscard]] std::shared_ptr<void> weights_owner(int parameter) const;
-  // This rank's piece of a sharded parameter, as the update writes it.
+  // This rank's piece of a sharded parameter, as the optimizer writes it.
   [[nodiscard]] Output settled_piece(int parameter) const;
   [[nodiscard]] bool weights_are_shared() const;
 
@@ -79,9 +79,11 @@ class Optimizer {
   struct Update {
     const kernels::UpdateSettings* settings;
     kernels::UpdateArgs args;
+    int parameter;
   };
 
   [[nodiscard]] WeightBlock& block_of(int parameter) const;
+  [[nodiscard]] Output settled_bucket(int bucket) const;
   [[nodiscard]] Range bytes_of(int parameter, Range elements) const;
   [[nodiscard]] Update prepare(int parameter, const kernels::UpdateSettings& settings,
                                Output weights, Input gradient, double factor) const;
@@ -89,7 +91,8 @@ class Optimizer {
   void adopt_edits();
   [[nodiscard]] double local_squares(std::span<const LocalParameter> locals) const;
   void run(std::span<const Update> updates) const;
-  void publish(const std::function<bool(int)>& has_changed);
+  void publish(const std::function<bool(int)>& has_changed, bool exactly = true);
+  void restart_wire(int first_bucket = 0);
 
   std::unique_ptr<Exchange> exchange_;
   OptimizerOptions options_;
@@ -97,7 +100,8 @@ class Optimizer {
   State state_;
   std::vector<std::shared_ptr<WeightBlock>> blocks_;
   std::vector<int> block_index_;  // For each bucket.
-  ShardedGradients gradients_{*exchange_, plan_, state_};
+  std::optional<NarrowWire> wire_;
+  ShardedGradients gradients_{*exchange_, plan_, state_, wire_};
   Reducer reducer_{*exchange_, plan_, gradients_, options_.check_interrupt};
 };
 

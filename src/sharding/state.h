@@ -30,6 +30,12 @@ class State {
             entry.first.type};
   }
 
+  // The first or second moment in 8 bits, for an optimizer that uses this in place of its array.
+  [[nodiscard]] std::byte* packed(int parameter, Slot moment) const;
+  // Those moments from and to arrays of the piece's count.
+  void pack(int parameter, Slot moment, Input values) const;
+  void unpack(int parameter, Slot moment, Output values) const;
+
   // What keeps a parameter's arrays mapped.
   [[nodiscard]] std::shared_ptr<void> owner(int parameter) const {
     return entries_[parameter].memory;
@@ -39,6 +45,7 @@ class State {
   struct Entry {
     Output first;
     std::size_t stride;
+    std::byte* packed;
     std::shared_ptr<shm::Mapping> memory;
   };
 

@@ -1,6 +1,7 @@
 """An optimizer's settings and state, keyed by the model's names."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from shoal.checkpoint._layout import parts_of_shard
 from shoal.checkpoint._model import ModelState
 from shoal.checkpoint._reader import Reader, Request
 from shoal.checkpoint._values import decode, encode
-from shoal.checkpoint._writer import Writer
+from shoal.checkpoint._writer import Content, Writer
 from shoal.optim import SGD, Adam, AdamW, ShardedOptimizer
 from shoal.optim._parameters import Shard, describe
 
@@ -91,16 +92,17 @@ def save_state(
     shards: list[Shard],
     model: ModelState,
     prefix: str,
-    add: Callable[[str, torch.dtype, torch.Tensor, list[Part]], None],
+    add: Callable[[str, torch.dtype, torch.Tensor, list[Part], Content | None], None],
 ) -> dict[str, ParameterEntry]:
-    """Calls `add(id, dtype, parameter, parts)` for each tensor of state."""
+    """Calls `add(id, dtype, parameter, parts, content)` for each tensor of state."""
     entries = {}
     for shard, group, steps in zip(shards, optimizer._groups, optimizer._steps, strict=True):
         name, state = model.names[shard.parameter], {}
         for slot, flat in shard.tensors.items():
             if slot != "weight" and _keeps_state(optimizer, steps, slot):
                 state[slot] = f"{prefix}/{slot}/{name}"
-                add(state[slot], flat.dtype, shard.parameter, parts_of_shard(shard, slot))
+                content = shard.packed[slot].read if slot in shard.packed else None
+                add(state[slot], flat.dtype, shard.parameter, parts_of_shard(shard, slot), content)
         entries[name] = ParameterEntry(group=group, steps=steps, state=state)
     return entries
 
@@ -111,7 +113,7 @@ class OptimizerLoad:
     def __init__(
         self, optimizer: ShardedOptimizer, entry: OptimizerEntry, model: ModelState, reader: Reader
     ) -> None:
-        self._optimizer = optimizer
+        self._optimizer, self._reader = optimizer, reader
         remedy = "make the optimizer as it was saved, or pass none to load only the model"
         if entry["kind"] != _kind_of(optimizer):
             raise Fault(f"it was saved with {entry['kind']}, not {_kind_of(optimizer)}; {remedy}")
@@ -156,9 +158,18 @@ class OptimizerLoad:
         for shard, entry, steps in zip(shards, self._entries, self._optimizer._steps, strict=True):
             sources = {"weight": ids[shard.parameter], **entry["state"]}
             for slot, flat in shard.tensors.items():
-                if slot in sources:
+                if slot in shard.packed:
+                    if slot in sources or steps > 0:
+                        self._restore_packed(shard, slot, sources.get(slot))
+                elif slot in sources:
                     requests.append((sources[slot], parts_of_shard(shard, slot)))
                 elif _keeps_state(self._optimizer, steps, slot):
                     flat.zero_()
         self._optimizer._steps = [entry["steps"] for entry in self._entries]
         return requests
+
+    def _restore_packed(self, shard: Shard, slot: str, source: str | None) -> None:
+        with shard.packed[slot].replacing() as flat:
+            if source:
+                parts = parts_of_shard(replace(shard, tensors={slot: flat}), slot)
+                self._reader.fill([(source, parts)])

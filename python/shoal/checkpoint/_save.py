@@ -17,7 +17,7 @@ from shoal.checkpoint._layout import Block, blocks_of, parts_of, parts_of_shard
 from shoal.checkpoint._model import Models, ModelState, as_module, describe_tensor
 from shoal.checkpoint._team import Team
 from shoal.checkpoint._values import encode
-from shoal.checkpoint._writer import Writer
+from shoal.checkpoint._writer import Content, Writer
 from shoal.optim import ShardedOptimizer
 from shoal.optim._parameters import Shard
 
@@ -138,10 +138,10 @@ class _Save:
             if holders[number % len(holders)] != self._rank:
                 self._left_to_others.add(tensor)
 
-    def _add(self, tensor_id: str, dtype: torch.dtype, of: torch.Tensor, parts: list[Part]) -> None:
+    def _add(self, tensor_id: str, dtype: torch.dtype, of: torch.Tensor, parts: list[Part], content: Content | None = None) -> None:
         if self._rank == 0 or parts:
             self._writer.add(
-                tensor_id, dtype, of.shape, () if of in self._left_to_others else parts
+                tensor_id, dtype, of.shape, () if of in self._left_to_others else parts, content
             )
 
     def write(self, subfolder: Path, shards: list[list[Shard]]) -> _Written:

@@ -1,6 +1,7 @@
 """Packs one rank's parts of tensors into files."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,18 +20,24 @@ _FILE_BYTES = 32 * 2**20
 _PIECE_BYTES = 2**10
 _THREADS = 3
 
+# Makes the flat tensor that some meta tensors are views of.
+Content = Callable[[], torch.Tensor]
+
 
 class Writer:
     def __init__(self, rank: int) -> None:
         self.tensors: dict[str, TensorEntry] = {}
         self._rank = rank
-        self._files: dict[str, dict[str, torch.Tensor]] = {}
+        self._files: dict[str, dict[str, tuple[torch.Tensor, Content | None]]] = {}
         self._file = ""
         self._room = 0
 
-    def add(self, tensor_id: str, dtype: torch.dtype, shape: Dims, parts: Iterable[Part]) -> None:
-        """The parts' memory must not change until `write` returns."""
-        pieces = [self._pack(tensor_id, part) for part in parts]
+    def add(self, tensor_id: str, dtype: torch.dtype, shape: Dims, parts: Iterable[Part], content: Content | None = None) -> None:
+        """The parts' memory must not change until `write` returns.
+
+        With `content` they have none, and it is made only while their file is being written.
+        """
+        pieces = [self._pack(tensor_id, part, content) for part in parts]
         entry = TensorEntry(dtype=DTYPE_CODES[dtype], shape=list(shape), pieces=pieces)
         self.tensors[tensor_id] = entry
 
@@ -40,7 +47,7 @@ class Writer:
         self.add(tensor_id, tensor.dtype, tensor.shape, parts_of(tensor))
         return tensor_id
 
-    def _pack(self, tensor_id: str, part: Part) -> Piece:
+    def _pack(self, tensor_id: str, part: Part, content: Content | None) -> Piece:
         offset, view = part
         size = max(view.nbytes, _PIECE_BYTES)
         if size > self._room:
@@ -50,11 +57,19 @@ class Writer:
         order = list(dim_order(view))
         piece = Piece(file=self._file, offset=list(offset), shape=list(view.shape), dim_order=order)
         stored = view if view.is_contiguous() else view.permute(order)
-        self._files[self._file][key_of(tensor_id, piece)] = stored
+        self._files[self._file][key_of(tensor_id, piece)] = stored, content
         return piece
 
     def write(self, folder: Path) -> dict[str, FileEntry]:
-        paths = (folder / name for name in self._files)
+        def write_file(name: str) -> FileEntry:
+            made = functools.cache(lambda content: content())
+            tensors = {
+                key: made(content).as_strided(view.shape, view.stride(), view.storage_offset())
+                if content
+                else view
+                for key, (view, content) in self._files[name].items()
+            }
+            return write_tensors(folder / name, tensors)
+
         with ThreadPoolExecutor(_THREADS) as pool:
-            entries = pool.map(write_tensors, paths, self._files.values())
-            return dict(zip(self._files, entries, strict=True))
+            return dict(zip(self._files, pool.map(write_file, self._files), strict=True))

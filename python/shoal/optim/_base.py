@@ -14,8 +14,9 @@ from torch.optim.optimizer import ParamsT
 
 from shoal import _settings
 from shoal._native import native
+from shoal._wire import Wire, wire_format
 from shoal.optim import _loss_scale, _parameters
-from shoal.optim._parameters import Shard, describe, local_part
+from shoal.optim._parameters import PackedMoment, Shard, describe, local_part
 from shoal.optim._placeholder import ShardedGradient
 
 _log = logging.getLogger("shoal")
@@ -32,13 +33,17 @@ class _NoState(dict[torch.Tensor, Any]):
         )
 
 
-def _make_native(group: dist.ProcessGroup | None) -> Any:
+def _make_native(group: dist.ProcessGroup | None, wire: Wire | None, pack_moments: bool) -> Any:
+    options = native.OptimizerOptions(_settings.share_weights(), wire_format(wire), pack_moments)
     if group is None or group.size() == 1:
-        return native.solo_optimizer()
-    share = _settings.share_weights()
-    if optimizer := native.node_optimizer(group, share):
+        return native.solo_optimizer(options)
+    if optimizer := native.node_optimizer(group, options):
         return optimizer
-    return native.group_optimizer(_private_copy(group), share)
+    if wire is not None:
+        raise ValueError(
+            f'shoal: wire="{wire}" needs a group whose backend is "shoal", not {group.name()}'
+        )
+    return native.group_optimizer(_private_copy(group), options)
 
 
 def _private_copy(group: dist.ProcessGroup) -> Any:
@@ -66,12 +71,16 @@ class ShardedOptimizer(torch.optim.Optimizer):
     loss_scale: what `backward(loss)` multiplies by: a number or "dynamic". By default it is dynamic
         if any weight is float16, and otherwise 1.
     max_skipped_steps: after this many steps in a row with a non-finite gradient, `step()` raises.
+    wire: "float8" or "bfloat16", the format in which gradients and weights cross between nodes.
     """
 
     #: The gradient's 2-norm at the last step, before clipping.
     grad_norm: float | None = None
     #: What clipping multiplied the gradient by at the last step.
     clip_factor: float | None = None
+
+    # The state that is kept in 8 bits.
+    _packed_names: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -82,6 +91,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         process_group: dist.ProcessGroup | None = None,
         loss_scale: float | Literal["dynamic"] | None = None,
         max_skipped_steps: int = 50,
+        wire: Wire | None = None,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"shoal: max_grad_norm is {max_grad_norm}; give None for no clipping")
@@ -109,7 +119,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             loss_scale = "dynamic" if any(is_half) else 1
         self._scales_loss = loss_scale != 1
         self._check(parameters)
-        self._native = _make_native(self.process_group)
+        self._native = _make_native(self.process_group, wire, bool(self._packed_names))
         self._native.guard.scale_is_dynamic = loss_scale == "dynamic"
         self._native.guard.loss_scale = (
             _FIRST_DYNAMIC_SCALE if loss_scale == "dynamic" else loss_scale
@@ -158,6 +168,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"shoal: {describe(parameter)} {fault}")
             if self._scales_loss and isinstance(parameter, DTensor):
                 raise ValueError("shoal: loss_scale does not work with DTensor parameters")
+            if self._packed_names and parameter.dtype == torch.float64:
+                raise ValueError(
+                    f'shoal: {describe(parameter)} is float64, which state="float8" does not take'
+                )
         if overlap := _parameters.find_overlap(parameters):
             one, other = (describe(parameters[index]) for index in overlap)
             raise ValueError(
@@ -296,10 +310,15 @@ class ShardedOptimizer(torch.optim.Optimizer):
             names = ["master"] if parameter.element_size() == 2 else []
             names += self._state_names(self.param_groups[self._groups[index]])
             tensors = {"weight": self._native.weights_piece(index)}
+            packed = {}
             for name in names:
-                tensors[name] = self._native.state_piece(index, getattr(native.Slot, name))
+                slot = getattr(native.Slot, name)
+                tensors[name] = self._native.state_piece(index, slot)
+                if name in self._packed_names:
+                    packed[name] = PackedMoment(self._native, index, slot, len(tensors[name]))
+                    tensors[name] = torch.empty_like(tensors[name], device="meta").bfloat16()
             order = _parameters.dim_order(local_part(parameter))
-            shards.append(Shard(parameter, order, self._native.piece_start(index), tensors))
+            shards.append(Shard(parameter, order, self._native.piece_start(index), tensors, packed))
         yield shards
         if overwriting:
             self._native.end_checkpoint()

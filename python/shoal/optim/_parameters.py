@@ -3,12 +3,38 @@
 import gc
 import itertools
 import math
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class PackedMoment:
+    """One rank's piece of a moment that is kept in 8 bits."""
+
+    optimizer: Any
+    index: int
+    slot: object
+    count: int
+
+    def read(self) -> torch.Tensor:
+        """A flat copy in bfloat16, which holds every value exactly."""
+        flat = torch.empty(self.count, dtype=torch.bfloat16, device="cpu")
+        self.optimizer.unpack_moment(self.index, self.slot, flat)
+        return flat
+
+    @contextlib.contextmanager
+    def replacing(self) -> Iterator[torch.Tensor]:
+        """Gives flat zeros, whose values become the moment's after the block."""
+        flat = torch.zeros(self.count, dtype=torch.float32, device="cpu")
+        yield flat
+        self.optimizer.pack_moment(self.index, self.slot, flat)
 
 
 @dataclass(frozen=True)
@@ -18,12 +44,14 @@ class Shard:
     The rank's local tensor is the parameter, or a DTensor's local part. Its elements are numbered
     in `dim_order`, outermost first, and each of `tensors` is a flat, writable view of those from
     `first` on: "weight", then "master" for 16-bit weights, then the state under torch's names.
+    Those that are in `packed` have no such view, and are meta tensors.
     """
 
     parameter: torch.Tensor
     dim_order: tuple[int, ...]
     first: int
     tensors: dict[str, torch.Tensor]
+    packed: dict[str, PackedMoment] = field(default_factory=dict)
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

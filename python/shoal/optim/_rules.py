@@ -1,7 +1,7 @@
 """The optimizers' arguments, which are torch's."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -22,6 +22,8 @@ class Adam(ShardedOptimizer):
     """`torch.optim.Adam`, with the options of `ShardedOptimizer`.
 
     `foreach`, `fused` and `capturable` choose among torch's implementations, and have no effect.
+
+    state: "float8" keeps the two moments in 8 bits each.
     """
 
     def __init__(
@@ -39,8 +41,12 @@ class Adam(ShardedOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        state: Literal["float8"] | None = None,
         **options: Any,
     ) -> None:
+        if state not in (None, "float8"):
+            raise ValueError(f'shoal: state is {state!r}, not "float8" or None')
+        self._packed_names = ("exp_avg", "exp_avg_sq") if state else ()
         defaults = _checked(
             torch.optim.Adam,
             lr=lr,

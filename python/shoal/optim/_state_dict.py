@@ -1,5 +1,6 @@
 """An optimizer's state in torch's format, for one process."""
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,11 +22,19 @@ def _require_whole(optimizer: "ShardedOptimizer", method: str, alternative: str)
         )
 
 
+def _shaped(shard: Shard, flat: torch.Tensor) -> torch.Tensor:
+    return flat.as_strided(shard.parameter.shape, shard.parameter.stride())
+
+
 def _state_of(shard: Shard) -> dict[str, torch.Tensor]:
-    shape, strides = shard.parameter.shape, shard.parameter.stride()
-    return {
-        k: flat.as_strided(shape, strides) for k, flat in shard.tensors.items() if k != "weight"
-    }
+    flats = shard.tensors | {name: moment.read().float() for name, moment in shard.packed.items()}
+    return {name: _shaped(shard, flat) for name, flat in flats.items() if name != "weight"}
+
+
+def _restore(shard: Shard, name: str, source: torch.Tensor | None) -> None:
+    moment = shard.packed.get(name)
+    with moment.replacing() if moment else nullcontext(shard.tensors[name]) as flat:
+        flat.zero_() if source is None else _shaped(shard, flat).copy_(source)
 
 
 def save(optimizer: "ShardedOptimizer") -> dict[str, Any]:
@@ -58,17 +67,17 @@ def load(optimizer: "ShardedOptimizer", state_dict: dict[str, Any]) -> None:
         copies = []
         for shard in shards:
             state = saved[shard.parameter]
-            for name, target in _state_of(shard).items():
+            for name in filter(lambda name: name != "weight", shard.tensors):
                 source = state.get(name)
                 is_missing = source is None and bool(state) and name != "master"
-                if is_missing or (source is not None and source.shape != target.shape):
+                if is_missing or (source is not None and source.shape != shard.parameter.shape):
                     optimizer.param_groups = groups
                     raise ValueError(
                         f"shoal: the state_dict has no {name} that fits {describe(shard.parameter)}"
                     )
-                copies.append((target, source))
-        for target, source in copies:
-            target.zero_() if source is None else target.copy_(source)
+                copies.append((shard, name, source))
+        for copy in copies:
+            _restore(*copy)
     states = (saved[shard.parameter] for shard in shards)
     # torch's SGD does not count its steps.
     optimizer._steps = [int(state.get("step", 1)) if state else 0 for state in states]

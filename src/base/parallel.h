@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+namespace shoal {
+
+// Calls `task(first, last)` on ranges that make up 0 to `count`, on as many threads as it likes.
+using ParallelFor = std::function<void(std::size_t count,
+                                       const std::function<void(std::size_t, std::size_t)>& task)>;
+
+}  // namespace shoal

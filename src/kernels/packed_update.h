@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/update.h"
+
+namespace shoal::kernels {
+
+// Adam's moments as Packing::first_moment and Packing::second_moment. Their rounding is a function
+// of `seed`, the step and each element's number, which counts from `first_element`.
+struct PackedMoments {
+  std::byte* first;
+  std::byte* second;
+  std::uint64_t seed;
+  std::size_t first_element;
+};
+
+// update() with `moments` in place of those in `args`, for the elements from `first` up to `last`.
+// `first` starts a block.
+void update_packed(const UpdateSettings& settings, const UpdateArgs& args,
+                   const PackedMoments& moments, std::size_t first, std::size_t last);
+
+}  // namespace shoal::kernels
