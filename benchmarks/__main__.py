@@ -8,6 +8,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from benchmarks import against_mpi, checkpoint, memory, through_torch
+from benchmarks.float8 import arithmetic, convergence, wire
+from benchmarks.float8 import memory as float8_memory
 from benchmarks.hosts import HostError
 from benchmarks.network import slow_link, two_hosts
 from benchmarks.plan import BUILD, SUITES, Plan
@@ -31,6 +33,12 @@ _SECTIONS = {
     "training-memory": training_memory.run,
     "update": update.run,
     "checkpoint": checkpoint.run,
+    "float8-casts": arithmetic.run_casts,
+    "float8-layer": arithmetic.run_layer,
+    "float8-collectives": wire.run_collectives,
+    "float8-step": wire.run_step,
+    "float8-memory": float8_memory.run,
+    "float8-convergence": convergence.run,
     "network-mpi": two_hosts.run_against_mpi,
     "network-torch": two_hosts.run_through_torch,
     "slow-link-mpi": slow_link.run_against_mpi,
@@ -68,7 +76,7 @@ def _describe_machine() -> str:
     folders = [*sys.path, *map(str, BUILD.glob("peers/*"))]
     versions = [
         f"{name} {found.version}"
-        for name in ("shoal", "torch", "transformers", "deepspeed", "openmpi", "mpich")
+        for name in ("shoal", "torch", "torchao", "transformers", "deepspeed", "openmpi", "mpich")
         if (found := next(iter(distributions(name=name, path=folders)), None))
     ]
     return (

@@ -14,7 +14,7 @@ from benchmarks.plan import Plan
 from benchmarks.report import Targets, print_table
 from benchmarks.training.models import Recipe, gpt2
 from benchmarks.training.trainers import TRAINERS, keep_freed_memory
-from shoal._launch import launch
+from shoal._launch import Place, launch
 
 _MIB = 2**20
 _BYTES_A_PARAMETER = 16
@@ -22,11 +22,11 @@ _MIB_A_RANK = 64
 _LARGEST_PARAMETERS_AT_PEAK = 3
 
 # So few that activations do not count.
-_TOKENS = 4
+TOKENS = 4
 
 _INTRODUCTION = f"""## Memory in training
 
-GPT-2 124M in float32 with AdamW, {_TOKENS} tokens a rank; MiB. "Held" is the sum of the ranks' Pss
+GPT-2 124M in float32 with AdamW, {TOKENS} tokens a rank; MiB. "Held" is the sum of the ranks' Pss
 after backward, less that before the model was built. "Peak" adds the most that each rank's resident
 memory rose above that during a step, so it is an upper bound. "Kept" is with the freed memory that
 `shoal.init()` keeps by default.
@@ -39,7 +39,7 @@ class _Usage(NamedTuple):
 
 
 def run(plan: Plan, targets: Targets) -> None:
-    recipe = gpt2(1, _TOKENS, plan.training.shrink)
+    recipe = gpt2(1, TOKENS, plan.training.shrink)
     with torch.device("meta"):
         counts = [parameter.numel() for parameter in recipe().parameters()]
     model_mib = _BYTES_A_PARAMETER * sum(counts) / _MIB
@@ -49,13 +49,13 @@ def run(plan: Plan, targets: Targets) -> None:
     for ranks in plan.training.ranks:
         held = model_mib + ranks * _MIB_A_RANK
         bound = _Usage(held, held + ranks * transient_mib)
-        ours, kept = _measure(recipe, "shoal", ranks, [False, True])
+        ours, kept = measure(recipe, "shoal", ranks, [False, True])
         usages = {"the bound": bound, "Shoal": ours, "Shoal, kept": kept}
         # DDP's gradients exist twice until they have been copied to its buckets.
         ddp_needs = ranks * (model_mib + transient_mib)
         has_room = ddp_needs < 0.9 * kernel_mebibytes("/proc/meminfo", "MemAvailable")
         if "ddp" in plan.training.peers and has_room:
-            (usages["DDP"],) = _measure(recipe, "ddp", ranks, [False])
+            (usages["DDP"],) = measure(recipe, "ddp", ranks, [False])
         for name, usage in usages.items():
             each = f"{usage.held * _MIB / sum(counts):.1f}"
             rows.append([str(ranks), name, f"{usage.held:,.0f}", f"{usage.peak:,.0f}", each])
@@ -69,9 +69,9 @@ def run(plan: Plan, targets: Targets) -> None:
     print_table(["ranks", "", "held", "peak", "bytes held a parameter"], rows, text_columns=2)
 
 
-def _measure(recipe: Recipe, trainer: str, ranks: int, settings: list[bool]) -> list[_Usage]:
-    backend = "shoal" if trainer == "shoal" else "gloo"
-    with launch(partial(_train, recipe, trainer, settings), ranks, backend) as results:
+def measure(recipe: Recipe, trainer: str, ranks: int, settings: list[bool], place: Place | None = None) -> list[_Usage]:
+    backend = "shoal" if trainer.startswith("shoal") else "gloo"
+    with launch(partial(_train, recipe, trainer, settings), ranks, backend, place) as results:
         return list(results)
 
 

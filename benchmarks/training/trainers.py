@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -55,13 +56,20 @@ def _alone(model: Model) -> Trainer:
     return Trainer(model, torch.Tensor.backward, model.zero_grad)
 
 
-def _shoal(model: Model) -> Trainer:
-    optimizer = shoal.optim.AdamW(model.parameters(), process_group=new_group("shoal"), **ADAMW)
+def _shoal(model: Model, **options: Any) -> Trainer:
+    optimizer = shoal.optim.AdamW(model.parameters(), process_group=new_group("shoal"), **ADAMW, **options)
     return _with_optimizer(model, optimizer)
 
 
 def _ddp(model: Model) -> Trainer:
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return _with_optimizer(wrapped, _fused_adamw(model))
+
+
+def _ddp_with_hook(model: Model) -> Trainer:
+    group = new_group("shoal")
+    wrapped = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+    wrapped.register_comm_hook(shoal.float8.HookState(group), shoal.float8.ddp_hook)
     return _with_optimizer(wrapped, _fused_adamw(model))
 
 
@@ -85,4 +93,6 @@ def _zero2(model: Model) -> Trainer:
 
 
 # The peers use the default group.
-TRAINERS = {"alone": _alone, "shoal": _shoal, "ddp": _ddp, "fsdp2": _fsdp2, "zero2": _zero2}
+TRAINERS: dict[str, Callable[[Model], Trainer]] = {"alone": _alone, "shoal": _shoal,
+"shoal-state-float8": partial(_shoal, state="float8"), "shoal-wire-bfloat16": partial(_shoal, wire="bfloat16"), "shoal-wire-float8": partial(_shoal, wire="float8"),
+"ddp": _ddp, "ddp-hook": _ddp_with_hook, "fsdp2": _fsdp2, "zero2": _zero2}

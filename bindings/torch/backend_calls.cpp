@@ -13,6 +13,9 @@ using c10d::OpType;
 using Tensors = Backend::Tensors;
 using WorkPtr = Backend::WorkPtr;
 
+// Torch's options make any call asynchronous by default, with the group's timeout.
+const c10d::AllgatherOptions in_background;
+
 Reduction reduction_for(const c10d::ReduceOp& op) {
   switch (op.op_) {
     case c10d::ReduceOp::SUM:
@@ -120,6 +123,34 @@ WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& optio
   return collective({OpType::ALLREDUCE, "shoal:all_reduce", tensors, tensors}, options,
                     [tensor = only(tensors), reduction](Communicator& comm, Arrays& arrays) {
                       comm.all_reduce(arrays.update(tensor), reduction);
+                    });
+}
+
+WorkPtr Backend::narrow_all_reduce(const at::Tensor& tensor, const c10d::ReduceOp& op,
+                                   WireFormat format, const std::shared_ptr<Residuals>& residuals) {
+  return collective({OpType::ALLREDUCE, "shoal:all_reduce", tensor, tensor}, in_background,
+                    [=, reduction = reduction_for(op)](Communicator& comm, Arrays& arrays) {
+                      const Output data = arrays.update(tensor);
+                      comm.all_reduce(data, data, reduction, {format, residuals.get()});
+                    });
+}
+
+WorkPtr Backend::narrow_reduce_scatter(const at::Tensor& output, const at::Tensor& input,
+                                       const c10d::ReduceOp& op, WireFormat format,
+                                       const std::shared_ptr<Residuals>& residuals) {
+  return collective(
+      {OpType::_REDUCE_SCATTER_BASE, "shoal:reduce_scatter", input, output}, in_background,
+      [=, reduction = reduction_for(op)](Communicator& comm, Arrays& arrays) {
+        comm.reduce_scatter(arrays.read(input), arrays.write(output), reduction,
+                            {format, residuals.get()});
+      });
+}
+
+WorkPtr Backend::narrow_all_gather(const at::Tensor& output, const at::Tensor& input,
+                                   WireFormat format) {
+  return collective({OpType::_ALLGATHER_BASE, "shoal:all_gather", input, output}, in_background,
+                    [=](Communicator& comm, Arrays& arrays) {
+                      comm.all_gather(arrays.read(input), arrays.write(output), {format});
                     });
 }
 

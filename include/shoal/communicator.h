@@ -14,6 +14,7 @@
 #include "shoal/reduction.h"
 #include "shoal/store.h"
 #include "shoal/traffic.h"
+#include "shoal/wire.h"
 #include "shoal/work.h"
 
 namespace shoal {
@@ -89,21 +90,23 @@ class Communicator {
   void barrier();
   void broadcast(Output data, int root);
 
-  void all_reduce(Input input, Output output, Reduction reduction = {});
+  void all_reduce(Input input, Output output, Reduction reduction = {}, const Wire& wire = {});
   void all_reduce(Output data, Reduction reduction = {}) { all_reduce(data, data, reduction); }
 
   /// `output` is used on the root alone.
   void reduce(Input input, Output output, int root, Reduction reduction = {});
 
-  void reduce_scatter(Input input, Output output, Reduction reduction = {});
-  void reduce_scatter(std::span<const Input> inputs, Output output, Reduction reduction = {});
+  void reduce_scatter(Input input, Output output, Reduction reduction = {}, const Wire& wire = {});
+  void reduce_scatter(std::span<const Input> inputs, Output output, Reduction reduction = {}, const Wire& wire = {});
 
-  void all_gather(Input input, Output output);
+  void all_gather(Input input, Output output, const Wire& wire = {});
   void all_gather(Input input, std::span<const Output> outputs);
 
   /// An all_gather in place, for memory that all ranks of a node have mapped: each part is written
   /// once per node.
   void all_gather_shared(Output parts);
+  /// The same, with this rank's part in memory of its own.
+  void all_gather_shared(Input input, Output parts, const Wire& wire = {});
 
   /// The outputs are used on the root alone.
   void gather(Input input, Output output, int root);

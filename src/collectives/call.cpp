@@ -49,6 +49,7 @@ Signature sign(const Call& call, int rank, std::string_view label) {
   if (!label.empty() && call.kind != CallKind::rejected) {
     signature.label = std::hash<std::string_view>()(label);
   }
+  signature.label += 2 * static_cast<std::uint64_t>(call.wire.format) + call.wire.as_difference;
   for (std::size_t peer = 0; peer < call.sends.size(); ++peer) {
     signature.balance += hash_piece(rank, peer, call.sends[peer].count) -
                          hash_piece(peer, rank, call.receives[peer].count);
@@ -90,6 +91,10 @@ std::string describe(const Call& call, std::string_view label) {
                              call.kind == CallKind::all_gather;
   if (sends_vary) text += describe_counts("sending", call.sends);
   if (receives_vary) text += describe_counts("receiving", call.receives);
+  if (call.wire.format != WireFormat::exact) {
+    text += fmt::format(", {}{} on the wire", name_of(call.wire.format),
+                        call.wire.as_difference ? " differences" : "");
+  }
   if (!label.empty()) text += fmt::format(", for {}", label);
   return text;
 }

@@ -8,6 +8,7 @@
 
 #include "shoal/array.h"
 #include "shoal/reduction.h"
+#include "shoal/wire.h"
 
 namespace shoal {
 
@@ -39,6 +40,7 @@ struct Call {
   std::span<const Input> sends{};
   std::span<const Output> receives{};
   std::string_view rejection{};
+  Wire wire{};
 };
 
 inline std::size_t longest_of(std::span<const Input> pieces) {

@@ -43,6 +43,20 @@ class Collective {
     call_.reduction = reduction;
   }
 
+  // After the reduction, if there is one.
+  void set_wire(const Wire& wire) {
+    if (wire.format == WireFormat::exact) return;
+    const ReduceOp op = call_.reduction.op;
+    require(op == ReduceOp::sum || op == ReduceOp::avg || op == ReduceOp::premul_sum,
+            "{} cannot use {} on the wire, as sums and means can", name_of(op),
+            name_of(wire.format));
+    const bool gathers =
+        call_.kind == CallKind::all_gather || call_.kind == CallKind::all_gather_shared;
+    require(gathers ? wire.residuals == nullptr : !wire.as_difference,
+            "residuals are for reductions, and differences for all_gather");
+    call_.wire = wire;
+  }
+
   void require_like(Input input, Input output) {
     require_type(output.type);
     require(output.count == input.count, "the input has {} elements, but the output has {}",
@@ -134,10 +148,11 @@ Input whole_of(Input array) {
 // The calls below take either one array, to be cut evenly, or a list.
 
 template <class Inputs>
-void reduce_scatter_any(Group& group, Inputs inputs, Output output, Reduction reduction) {
+void reduce_scatter_any(Group& group, Inputs inputs, Output output, Reduction reduction, const Wire& wire) {
   const Input named_by(nullptr, whole_of(inputs).count, output.type);
   make_call(group, CallKind::reduce_scatter, named_by, [&](Collective& call) {
     call.set_reduction(reduction);
+    call.set_wire(wire);
     call.send_each(inputs);
     call.receive_from_all(output);
     call.reduce_scatter();
@@ -145,8 +160,9 @@ void reduce_scatter_any(Group& group, Inputs inputs, Output output, Reduction re
 }
 
 template <class Outputs>
-void all_gather_any(Group& group, Input input, Outputs outputs) {
+void all_gather_any(Group& group, Input input, Outputs outputs, const Wire& wire = {}) {
   make_call(group, CallKind::all_gather, input, [&](Collective& call) {
+    call.set_wire(wire);
     call.send_to_all(input);
     call.receive_each(outputs);
     call.move();
@@ -205,9 +221,10 @@ void Communicator::broadcast(Output data, int root) {
   });
 }
 
-void Communicator::all_reduce(Input input, Output output, Reduction reduction) {
+void Communicator::all_reduce(Input input, Output output, Reduction reduction, const Wire& wire) {
   make_call(*group_, CallKind::all_reduce, input, [&](Collective& call) {
     call.set_reduction(reduction);
+    call.set_wire(wire);
     call.require_like(input, output);
     call.reduce(input, output);
   });
@@ -222,17 +239,17 @@ void Communicator::reduce(Input input, Output output, int root, Reduction reduct
   });
 }
 
-void Communicator::reduce_scatter(Input input, Output output, Reduction reduction) {
-  reduce_scatter_any(*group_, input, output, reduction);
+void Communicator::reduce_scatter(Input input, Output output, Reduction reduction, const Wire& wire) {
+  reduce_scatter_any(*group_, input, output, reduction, wire);
 }
 
 void Communicator::reduce_scatter(std::span<const Input> inputs, Output output,
-                                  Reduction reduction) {
-  reduce_scatter_any(*group_, inputs, output, reduction);
+                                  Reduction reduction, const Wire& wire) {
+  reduce_scatter_any(*group_, inputs, output, reduction, wire);
 }
 
-void Communicator::all_gather(Input input, Output output) {
-  all_gather_any(*group_, input, output);
+void Communicator::all_gather(Input input, Output output, const Wire& wire) {
+  all_gather_any(*group_, input, output, wire);
 }
 
 void Communicator::all_gather(Input input, std::span<const Output> outputs) {
@@ -243,6 +260,15 @@ void Communicator::all_gather_shared(Output parts) {
   make_call(*group_, CallKind::all_gather_shared, parts, [&](Collective& call) {
     call.receive_each(parts);
     call.send_to_all(group_->receives[rank()]);
+    call.move();
+  });
+}
+
+void Communicator::all_gather_shared(Input input, Output parts, const Wire& wire) {
+  make_call(*group_, CallKind::all_gather_shared, {parts.data, parts.count, input.type}, [&](Collective& call) {
+    call.set_wire(wire);
+    call.receive_each(parts);
+    call.send_to_all(input);
     call.move();
   });
 }

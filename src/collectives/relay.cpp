@@ -25,15 +25,36 @@ Relay::Relay(shm::Node& node, Network& network, Rounds& rounds)
       outputs_(node.roster().size()) {}
 
 // `lanes` is the most chunks that any rank sends or receives in a phase of one step.
-void Relay::begin(const Roster& roster, DataType type, int lanes) {
+void Relay::begin(const Roster& roster, const Call& call, int lanes) {
   roster_ = &roster;
   me_ = roster.rank();
   local_ranks_ = roster.count_on(roster.node());
   waves_ = static_cast<int>(divide_up(roster.size(), local_ranks_));
-  type_ = type;
-  chunk_ = std::clamp(std::bit_floor(2 * mib / lanes), 8 * kib, 256 * kib) / size_of(type);
+  type_ = call.type;
+  narrowing_ = Narrowing(call);
+  chunk_ = std::clamp(std::bit_floor(2 * mib / lanes), 8 * kib, 256 * kib) / size_of(type_);
   local_sends_.resize(local_ranks_);
   local_receives_.resize(local_ranks_);
+}
+
+void Relay::reserve_slots() {
+  slots_ = roster_->nodes() + (narrowing_ ? 2 : 1) * waves_;
+  staging_ = network_.staging(Batch::depth * chunk_ * size_of(type_) * slots_);
+}
+
+// Calls `visit(wave, owner)` for each rank of another node that this rank is the carrier for.
+template <class Visit>
+void Relay::for_each_carried(const Visit& visit) const {
+  for (int position = local_ranks_ + roster_->local_rank(me_); position < roster_->size();
+       position += local_ranks_) {
+    visit(position / local_ranks_, roster_->in_queue(roster_->node(), position));
+  }
+}
+
+// This rank packs the parts that it carries, and `results` more elements.
+void Relay::feed_back(std::size_t results) {
+  for_each_carried([&](int, int owner) { results += inputs_[owner].count; });
+  narrowing_.feed_back(results);
 }
 
 void Relay::begin_reduction(const Call& call) {
@@ -44,9 +65,9 @@ void Relay::begin_reduction(const Call& call) {
     flat_.emplace(real.group_name(), real.rank(), labels);
   }
   const Roster& roster = TwoStages::can_do(call) ? real : flat_.value();
-  begin(roster, call.type, roster.most_waves());
+  begin(roster, call, roster.most_waves());
   stages_.emplace(call, roster);
-  staging_ = network_.staging(Batch::depth * chunk_ * size_of(type_) * (roster.nodes() + waves_));
+  reserve_slots();
   sources_.resize(roster.nodes());
   network_.count_round();
 }
@@ -109,8 +130,13 @@ bool Relay::deal(std::span<const Array> pieces, int wave, Step step,
 // A step has a slot for the part from each node, and then one for each wave's. Wave 0 is this
 // node's own, whose part is not sent, so its slot can hold a result.
 Output Relay::slot(Step step, int index, std::size_t count) const {
-  const std::size_t slots = step % Batch::depth * (roster_->nodes() + waves_) + index;
+  const std::size_t slots = step % Batch::depth * slots_ + index;
   return {staging_.data() + slots * chunk_ * size_of(type_), count, type_};
+}
+
+// On a narrow wire, a step also has a slot for each wave's packed result.
+Output Relay::result_slot(Step step, int wave, std::size_t count) const {
+  return slot(step, roster_->nodes() + waves_ + wave, count);
 }
 
 // UCX keeps what arrives before its receive. Now and then a sender asks to hear that a chunk was
@@ -146,7 +172,7 @@ void Relay::expect_parts(Step step) {
   const std::size_t count = chunk_of(inputs_[me_], step).count;
   for (int steps = 1; steps < roster_->nodes(); ++steps) {
     const int node = roster_->node_at(-steps);
-    receive(Batch::parts_in, step, roster_->carrier(node, me_), slot(step, node, count));
+    receive(Batch::parts_in, step, roster_->carrier(node, me_), narrowing_.room(slot(step, node, count)));
   }
 }
 
@@ -170,6 +196,7 @@ void Relay::send_parts(Step step) {
     if (wave == 0) {
       own_parts_.at(step % Batch::depth) = part.data;
     } else {
+      if (narrowing_) part = narrowing_.pack(part, slot(step, roster_->nodes() + wave, part.count));
       send(Batch::parts_out, step,
            roster_->in_queue(roster_->node(), wave * local_ranks_ + local_rank), part);
     }
@@ -179,18 +206,29 @@ void Relay::send_parts(Step step) {
 void Relay::combine_parts(Step step, Output result) {
   await(Batch::parts_in, step);
   for (int node = 0; node < roster_->nodes(); ++node) sources_[node] = slot(step, node, 0).data;
-  sources_[roster_->node()] = own_parts_.at(step % Batch::depth);
-  stages_->finish(sources_, result);
+  const auto own = sources_.begin() + roster_->node();
+  *own = own_parts_.at(step % Batch::depth);
+  if (!narrowing_) return stages_->finish(sources_, result);
+  std::rotate(sources_.begin(), own, own + 1);
+  narrowing_.combine(sources_.front(), std::span(sources_).subspan(1), stages_->divisor, result);
 }
 
 // In place, this memory may still be on its way out as a part. But the result comes only once its
 // owner has all of that part.
 void Relay::expect_results(Step step) {
-  for (int position = local_ranks_ + roster_->local_rank(me_); position < roster_->size();
-       position += local_ranks_) {
-    const int owner = roster_->in_queue(roster_->node(), position);
-    receive(Batch::results_in, step, owner, chunk_of(outputs_[owner], step));
-  }
+  for_each_carried([&](int wave, int owner) {
+    const Output place = chunk_of(outputs_[owner], step);
+    receive(Batch::results_in, step, owner,
+            narrowing_ ? narrowing_.room(result_slot(step, wave, place.count)) : place);
+  });
+}
+
+void Relay::await_results(Step step) {
+  await(Batch::results_in, step);
+  if (!narrowing_) return;
+  for_each_carried([&](int wave, int owner) {
+    narrowing_.unpack(result_slot(step, wave, 0).data, chunk_of(outputs_[owner], step));
+  });
 }
 
 void Relay::send_results(Step step, Input result, int idle_node) {
@@ -201,9 +239,23 @@ void Relay::send_results(Step step, Input result, int idle_node) {
   }
 }
 
+// Sends this rank's result, and gives its own output what the other nodes will get.
+void Relay::share_result(Step step, Input result) {
+  const Output place = chunk_of(outputs_[me_], step);
+  if (!narrowing_) {
+    send_results(step, result);
+    if (place.data != result.data) kernels::copy(place.data, result.data, result.bytes());
+    return;
+  }
+  await(Batch::results_out, step);
+  const Input packed = narrowing_.pack(result, result_slot(step, 0, result.count), place);
+  send_results(step, packed);
+  narrowing_.unpack(packed.data, place);
+}
+
 void Relay::spread_results(Step step) {
   for (int wave = 0; wave < waves_; ++wave) {
-    if (wave == 1) await(Batch::results_in, step);
+    if (wave == 1) await_results(step);
     if (local_ranks_ == 1 || !deal<Output>(outputs_, wave, step, local_receives_)) continue;
     std::ranges::fill(local_sends_, local_receives_[roster_->local_rank(me_)]);
     local_.move(local_call(CallKind::all_gather));
@@ -213,6 +265,7 @@ void Relay::spread_results(Step step) {
 void Relay::reduce_scatter(const Call& call, std::size_t longest, bool is_aligned) {
   begin_reduction(call);
   std::ranges::copy(call.sends, inputs_.begin());
+  feed_back(0);
   run(
       longest, [&](Step step) { expect_parts(step); }, [&](Step step) { send_parts(step); },
       [&](Step step) {
@@ -227,6 +280,7 @@ void Relay::reduce(const Call& call, Input input, Output output) {
   const std::size_t longest = cut(input, output, -1);
   const auto expect = [&](Step step) { expect_parts(step); };
   if (call.root < 0) {
+    feed_back(inputs_[me_].count);
     return run(
         longest, expect,
         [&](Step step) {
@@ -236,7 +290,7 @@ void Relay::reduce(const Call& call, Input input, Output output) {
         },
         [&](Step step) {
           combine_parts(step, chunk_of(outputs_[me_], step));
-          send_results(step, chunk_of(outputs_[me_], step));
+          share_result(step, chunk_of(outputs_[me_], step));
         },
         [&](Step step) { spread_results(step); });
   }
@@ -268,25 +322,21 @@ void Relay::deliver_to_root(Step step, int root) {
 }
 
 void Relay::all_gather(const Call& call, std::size_t longest) {
-  begin(node_.roster(), call.type, node_.roster().most_waves());
+  begin(node_.roster(), call, node_.roster().most_waves());
+  if (narrowing_) reserve_slots();
   network_.count_round();
   std::ranges::copy(call.receives, outputs_.begin());
   const bool is_shared = call.kind == CallKind::all_gather_shared;
   run(
       longest, [&](Step step) { expect_results(step); },
-      [&](Step step) {
-        const Input mine = chunk_of(call.sends[me_], step);
-        send_results(step, mine);
-        std::byte* place = chunk_of(outputs_[me_], step).data;
-        if (place != mine.data) kernels::copy(place, mine.data, mine.bytes());
-      },
-      [&](Step step) { is_shared ? await(Batch::results_in, step) : spread_results(step); });
+      [&](Step step) { share_result(step, chunk_of(call.sends[me_], step)); },
+      [&](Step step) { is_shared ? await_results(step) : spread_results(step); });
   if (is_shared) rounds_.next();
 }
 
 // The root's node sends each other node a share, and those exchange their shares.
 void Relay::broadcast(const Call& call) {
-  begin(node_.roster(), call.type, node_.roster().most_waves());
+  begin(node_.roster(), call, node_.roster().most_waves());
   const Output data = call.receives[call.root];
   const int source = roster_->node_of(call.root);
   const std::size_t longest = cut(data, data, source);
@@ -326,7 +376,7 @@ void Relay::broadcast(const Call& call) {
 }
 
 void Relay::exchange(const Call& call, std::size_t longest) {
-  begin(node_.roster(), call.type, node_.roster().size());
+  begin(node_.roster(), call, node_.roster().size());
   network_.count_round();
   const int node = roster_->node();
   const int size = roster_->size();

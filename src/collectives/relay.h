@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "collectives/channels.h"
+#include "collectives/narrowing.h"
 #include "collectives/node_collectives.h"
 #include "collectives/two_stages.h"
 
@@ -19,6 +20,7 @@ namespace shoal {
 //
 // Pieces move a chunk at a time. A step takes one chunk of every piece through the phases of the
 // call, and each phase runs one step behind the one before it, so the network is busy meanwhile.
+// On a narrow wire, a chunk is packed just before it is sent and unpacked where it arrives.
 class Relay {
  public:
   Relay(shm::Node& node, Network& network, Rounds& rounds);
@@ -35,7 +37,9 @@ class Relay {
  private:
   using Step = std::size_t;
 
-  void begin(const Roster& roster, DataType type, int lanes);
+  void begin(const Roster& roster, const Call& call, int lanes);
+  void reserve_slots();
+  void feed_back(std::size_t results);
   void begin_reduction(const Call& call);
   std::size_t cut(Input input, Output output, int idle_node);
   template <class... Phases>
@@ -46,6 +50,9 @@ class Relay {
   template <class Array>
   bool deal(std::span<const Array> pieces, int wave, Step step, std::vector<Array>& hands) const;
   [[nodiscard]] Output slot(Step step, int index, std::size_t count) const;
+  [[nodiscard]] Output result_slot(Step step, int wave, std::size_t count) const;
+  template <class Visit>
+  void for_each_carried(const Visit& visit) const;
   void send(int batch, Step step, int peer, Input data);
   void receive(int batch, Step step, int peer, Output room);
   void await(int batch, Step step) const;
@@ -56,6 +63,8 @@ class Relay {
   void combine_parts(Step step, Output result);
   void expect_results(Step step);
   void send_results(Step step, Input result, int idle_node = -1);
+  void share_result(Step step, Input result);
+  void await_results(Step step);
   void spread_results(Step step);
   void deliver_to_root(Step step, int root);
 
@@ -74,6 +83,8 @@ class Relay {
   std::size_t chunk_ = 0;  // In elements.
   Step steps_ = 0;
   std::optional<TwoStages> stages_;
+  Narrowing narrowing_;
+  int slots_ = 0;  // In a step.
   std::span<std::byte> staging_;
   std::vector<Input> inputs_;    // By owner.
   std::vector<Output> outputs_;  // By owner.

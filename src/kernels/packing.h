@@ -39,6 +39,7 @@ struct PackOptions {
   std::size_t first_element = 0;
 };
 
+// `packed` may start where the values do, if it has room.
 void pack(Packing packing, Input values, std::byte* packed, const PackOptions& options = {});
 
 // output = (base + each of the packed arrays) / divisor, in float32 and in that order. `base` has

@@ -1,5 +1,7 @@
 #include "sharding/narrow_wire.h"
 
+#include <utility>
+
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 

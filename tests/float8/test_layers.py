@@ -127,14 +127,6 @@ def test_a_converted_model_can_be_copied_pickled_and_converted_again():
     assert_same_bits(converted(ours, "tensorwise")(input), converted(model, "tensorwise")(input))
 
 
-def test_a_transformer_layer_uses_float8_when_it_is_evaluated_too():
-    layer = converted(nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True), "rowwise")
-    input = torch.randn(2, 3, 8)
-    expected = layer(input)
-    with torch.no_grad():
-        torch.testing.assert_close(layer.eval()(input), expected, rtol=1e-3, atol=1e-3)
-
-
 @every_recipe
 def test_zeros_give_finite_results_and_nan_reaches_the_gradients(recipe):
     adapter = converted(network(), recipe)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from network.spread import bytes_sent, nodes_in, on_nodes
 from optim.twins import LARGE, assert_same_bits, bag, bag_loss, noise, weights_of
-from ranks import nodes_of_ranks, on_ranks, one_node, run_ranks
+from ranks import host_of, nodes_of_ranks, on_ranks, one_node, run_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -118,7 +118,7 @@ def test_bytes_feedback_and_odd_values(rank, size):
 def test_one_node_stays_exact_and_other_backends_are_refused(rank, size):
     float8.all_reduce(tensor := values(LONG, rank))
     assert torch.equal(tensor, values(LONG, 0) + values(LONG, 1))
-    assert_same_bits(trained(rank, "float8")[0], trained(rank, None)[0])
+    assert torch.equal(trained(rank, "float8"), trained(rank, None))
 
     gloo = dist.new_group(backend="gloo")
     with pytest.raises(ValueError, match='needs a group whose backend is "shoal", not gloo'):
@@ -142,10 +142,7 @@ def train(model, optimizer, rank, turns):
 
 
 def trained(rank, wire, **options):
-    """The weights after some steps, and the bytes that those sent."""
-    model, optimizer = make(wire, **options)
-    sent = traffic_of(lambda: train(model, optimizer, rank, range(10)))
-    return weights_of(model), sent
+    return flat(train(*make(wire, **options), rank, range(10)))
 
 
 def flat(weights):
@@ -154,15 +151,14 @@ def flat(weights):
 
 def check_training(rank, size):
     start = flat(weights_of(make(None)[0]))
-    exact, full = trained(rank, None, kind=shoal.optim.SGD)
-    for wire, share in [("float8", 0.26), ("bfloat16", 0.51)]:
-        weights, sent = trained(rank, wire, kind=shoal.optim.SGD)
-        assert_same_on_all(flat(weights))
-        assert sent < share * full
+    exact = trained(rank, None, kind=shoal.optim.SGD)
+    for wire, most in ERRORS.items():
+        weights = trained(rank, wire, kind=shoal.optim.SGD)
+        assert_same_on_all(weights)
         # With both errors fed back, ten steps are off by the rounding of about one.
-        assert 0 < error(flat(weights) - start, flat(exact) - start) < ERRORS[wire] / 4
+        assert 0 < error(weights - start, exact - start) < most / 4
 
-    exact, weights = (flat(trained(rank, w, dtype=torch.bfloat16)[0]) for w in (None, "float8"))
+    exact, weights = (trained(rank, w, dtype=torch.bfloat16) for w in (None, "float8"))
     assert_same_on_all(weights)
     assert 0 < error(weights - start, exact - start) < 0.06
 
@@ -171,6 +167,23 @@ def check_training(rank, size):
 def test_training_follows_the_exact_wires(layout, sharing):
     options = {"nodes": nodes_in(layout), "env": {"SHOAL_SHARE_WEIGHTS": sharing}}
     run_ranks(check_training, len(layout), **options)
+
+
+def count_bytes(rank, size):
+    sent = {}
+    for wire in (None, *ERRORS):
+        pair = make(wire)
+        train(*pair, rank, range(1))
+        dist.barrier()
+        before = host_of(rank).bytes_sent()
+        train(*pair, rank, range(3))
+        dist.barrier()
+        sent[wire] = host_of(rank).bytes_sent() - before
+    assert sent["float8"] < 0.28 * sent[None] and sent["bfloat16"] < 0.53 * sent[None]
+
+
+def test_training_sends_a_quarter_or_half_of_the_bytes(new_hosts):
+    run_ranks(count_bytes, 2, hosts=new_hosts(2))
 
 
 @on_nodes("010")

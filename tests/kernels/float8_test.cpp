@@ -244,7 +244,7 @@ TEST_P(Float8, PackedMomentsDecayAtTheRightRate) {
   EXPECT_NEAR(std::reduce(squares.begin(), squares.end()) / count, std::pow(0.999, 700), 0.01);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Float8, Float8::targets(), Float8::name);
+INSTANTIATE_TEST_SUITE_P(Targets, Float8, Float8::targets(), Float8::name);
 
 }  // namespace
 }  // namespace shoal::kernels

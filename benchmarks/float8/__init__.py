@@ -1,0 +1,1 @@
+"""Float8's casts, layers, wire, moments and convergence."""
