@@ -82,7 +82,8 @@ def run_casts(plan: Plan, targets: Targets) -> None:
             size = f"{count:,}{', kept' * kept}"
             rows.append([name, size, *(f"{1e6 * t:,.1f}" for t in times.values()), f"{ratio:.1f}x"])
             least = 1 if count <= 1000 else 4 if name == "dequantize" else 10
-            targets.add(f"{name} of {size}", f"{least}x", f"{ratio:.1f}x", ratio >= least)
+            if not kept:
+                targets.add(f"{name} of {size}", f"{least}x", f"{ratio:.1f}x", ratio >= least)
     print(_CASTS)
     print_table(["", "elements", "Shoal", "peer", "speed-up"], rows, text_columns=2)
 

@@ -67,6 +67,7 @@ HWY_INLINE Ints encode(float8::Format format, Floats values) {
   const bool has_infinity = format.infinity_code != float8::no_code;
   const Ints magnitude = magnitude_bits(values);
   const Ints code = encode_finite(format, values);
+  if (hn::AllTrue(IntTag(), magnitude < ints(float8::infinity_bits))) return code;
   // The code of infinity comes after the largest.
   const Ints unless_nan =
       hn::IfThenElse(magnitude == ints(float8::infinity_bits), code + ints(1), code);

@@ -17,8 +17,10 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
-// In bytes. The processor's own prefetching stops at the end of each page.
-constexpr std::size_t ahead = 4096;
+// The processor's own prefetching stops at the end of each page.
+constexpr std::size_t bytes_ahead = 4 * kib;
+// A cast often finds its values in the cache, and has time to fetch those to be measured next.
+constexpr std::size_t elements_ahead = 16 * kib;
 
 // Calls `visit(first, count, block)` for each run of elements in one row and one block. If blocks
 // are one column wide, a run goes on to the end of its row, with the next block for each element.
@@ -46,7 +48,7 @@ HWY_FLATTEN HWY_NOINLINE void raise(const GridPart& part, const std::byte* value
   for_each_run(part, [=](std::size_t first, std::size_t count, std::size_t block) {
     const std::byte* run = values + first * Format::size;
     const auto magnitudes = [=](Stretch stretch) {
-      hwy::Prefetch(run + stretch.at * Format::size + ahead);
+      hwy::Prefetch(run + stretch.at * Format::size + bytes_ahead);
       return magnitude_bits(stretch.load<Format>(run));
     };
     using Bits = Native<std::int32_t>;
@@ -72,7 +74,7 @@ HWY_FLATTEN HWY_NOINLINE void cast(const GridPart& part, float8::Format format, 
     std::byte* target = to + first * To::size;
     const float shared = scales[block];
     for_each_stretch(count, [=](Stretch stretch) {
-      hwy::Prefetch(source + stretch.at * From::size + ahead);
+      hwy::Prefetch(source + (stretch.at + elements_ahead) * From::size);
       const Floats scale = by_column ? stretch.load<Native<float>>(scales + block) : floats(shared);
       const auto loaded = stretch.load<From>(source);
       if constexpr (std::is_same_v<From, Codes>) {

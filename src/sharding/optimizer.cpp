@@ -270,7 +270,7 @@ void Optimizer::run(std::span<const Update> updates) const {
 
 StepResult Optimizer::step(const StepRequest& request) {
   Intent intent{Intent::Kind::step, request.rebound_parameter};
-  intent.settings = hash_of(request);
+  intent.settings = hash_of(request) + (options_.pack_moments ? 1 : 0);
   intent.local_squares = local_squares(request.locals);
   const std::vector<Intent> intents = meet(intent, false);
 

@@ -99,7 +99,7 @@ def test_the_report_accounts_for_every_layer_and_the_model_is_otherwise_the_same
         "conv": Conv1D(4, 4),
         "head": nn.Linear(4, 4),
         "own": Own(4, 4),
-        "double": nn.Linear(4, 4).double(),
+        "wide": nn.Linear(4, 4).double(),
         "normed": nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
         "attention": nn.MultiheadAttention(4, 1),
     }
@@ -109,9 +109,9 @@ def test_the_report_accounts_for_every_layer_and_the_model_is_otherwise_the_same
     report = float8.convert(model, "rowwise", filter=lambda _, name: name != "head")
 
     assert (report.converted, report.arithmetic) == (("plain", "tied", "conv"), "emulated")
-    assert list(report.skipped) == ["head", "own", "double", "normed", "attention.out_proj"]
+    assert list(report.skipped) == ["head", "own", "wide", "normed", "attention.out_proj"]
     assert "3 of 8 linear layers; the arithmetic is emulated" in str(report)
-    assert "double: its weight is torch.float64" in str(report)
+    assert "wide: its weight is torch.float64" in str(report)
     after = model.state_dict(keep_vars=True)
     assert [(k, id(v)) for k, v in after.items()] == [(k, id(v)) for k, v in before.items()]
     assert all(model[name] is layer for name, layer in layers.items())

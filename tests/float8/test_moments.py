@@ -135,8 +135,10 @@ def test_the_moments_take_two_bytes_a_parameter(rank, size):
     assert 1.8 < (kernel_figure("/proc/self/status", "RssAnon") - before) / count < 2.4
 
 
-@on_ranks(1)
+@on_ranks(2)
 def test_bad_arguments_are_named(rank, size):
+    with pytest.raises(RuntimeError, match="setting of the optimizer differs"):
+        train(*make(state="float8" if rank else None), range(1))
     with pytest.raises(ValueError, match="state is 'int8', not \"float8\""):
         make(state="int8")
     with pytest.raises(ValueError, match="wire is 'fp8', not \"float8\""):

@@ -45,7 +45,7 @@ def traffic_of(action):
 def check_collectives(rank, size):
     cases = [(torch.float32, wire) for wire in ERRORS]
     cases += [(torch.bfloat16, "float8"), (torch.float16, "float8")]
-    for (dtype, wire), count in itertools.product(cases, [LONG * size, 20_011 * size]):
+    for (dtype, wire), count in itertools.product(cases, [LONG * size, 40_011 * size]):
         most = ERRORS[wire]
         inputs = [values(count, other, dtype=dtype) for other in range(size)]
         total = sum(each.double() for each in inputs)
