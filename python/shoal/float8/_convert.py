@@ -48,7 +48,7 @@ class _Float8Layer(nn.Module):
         return f"{super().__repr__()} [float8 {self.float8_recipe}]"
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _blank, (self._original,), self.__dict__
+        return _blank, (self._original,), self.__getstate__()
 
 
 def _is_conv1d(kind: type) -> bool:
