@@ -119,7 +119,10 @@ def run_layer(plan: Plan, targets: Targets) -> None:
         columns = list(results)
     costs = [{name: t / times["float32"] for name, t in times.items()} for times in columns]
     rows = [
-        [name, *(f"{1e3 * t[name]:.2f} ({c[name]:.2f}x)" for t, c in zip(columns, costs, strict=True))]
+        [
+            name,
+            *(f"{1e3 * t[name]:.2f} ({c[name]:.2f}x)" for t, c in zip(columns, costs, strict=True)),
+        ]
         for name in columns[0]
     ]
     print(_LAYER)

@@ -37,10 +37,10 @@ _MOST_GAP = 0.01
 
 _INTRODUCTION = f"""## Convergence
 
-The demo's model, with all its linear layers converted, learns the bytes of Python's language
-reference for {_STEPS:,} steps of {_BATCH * _CONTEXT} tokens. Every 20th paragraph is held out. A seed sets the
-weights and the batches. The wires join two nodes that each take half of a batch. The figures are
-the final held-out loss, in nats a byte.
+The demo's model learns the bytes of Python's language reference, of which every 20th paragraph is
+held out, for {_STEPS:,} steps of {_BATCH * _CONTEXT} tokens. A seed sets the weights and batches.
+The recipes convert every linear layer, and the wires join two nodes that each take half of a batch.
+The figures are the final held-out loss, in nats a byte.
 """
 
 # The held-out loss after every so many steps, for each seed.

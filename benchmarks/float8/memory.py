@@ -18,8 +18,8 @@ _UPDATED = 2**25
 
 _INTRODUCTION = """## Memory with 8-bit moments and with a narrow wire
 
-GPT-2 124M in float32 with AdamW on two ranks; bytes a parameter on each node. That is the ranks' Pss
-after backward, less that before the model was built, with no freed memory kept.
+GPT-2 124M in float32 with AdamW on two ranks; bytes a parameter on each node. That is the ranks'
+Pss after backward, less that before the model was built, with no freed memory kept.
 """
 
 

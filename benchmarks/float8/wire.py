@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,11 +44,12 @@ def run_collectives(plan: Plan, targets: Targets) -> None:
     def work() -> Iterator[tuple[str, str, dict[str, float]]]:
         for size, count in _COUNTS.items():
             whole, part = torch.randn(count), torch.randn(count // 2)
-            for name, exact, arguments in [
+            cases: list[tuple[str, Any, tuple[Any, ...]]] = [
                 ("all_reduce", dist.all_reduce, (whole, dist.ReduceOp.AVG)),
                 ("reduce_scatter", dist.reduce_scatter_tensor, (part, whole)),
                 ("all_gather", dist.all_gather_into_tensor, (whole, part)),
-            ]:
+            ]
+            for name, exact, arguments in cases:
                 calls = {"exact": partial(exact, *arguments)}
                 for wire in ("bfloat16", "float8"):
                     calls[wire] = partial(getattr(shoal.float8, name), *arguments, wire=wire)

@@ -69,7 +69,9 @@ def run(plan: Plan, targets: Targets) -> None:
     print_table(["ranks", "", "held", "peak", "bytes held a parameter"], rows, text_columns=2)
 
 
-def measure(recipe: Recipe, trainer: str, ranks: int, settings: list[bool], place: Place | None = None) -> list[_Usage]:
+def measure(
+    recipe: Recipe, trainer: str, ranks: int, settings: list[bool], place: Place | None = None
+) -> list[_Usage]:
     backend = "shoal" if trainer.startswith("shoal") else "gloo"
     with launch(partial(_train, recipe, trainer, settings), ranks, backend, place) as results:
         return list(results)

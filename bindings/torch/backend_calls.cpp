@@ -138,12 +138,12 @@ WorkPtr Backend::narrow_all_reduce(const at::Tensor& tensor, const c10d::ReduceO
 WorkPtr Backend::narrow_reduce_scatter(const at::Tensor& output, const at::Tensor& input,
                                        const c10d::ReduceOp& op, WireFormat format,
                                        const std::shared_ptr<Residuals>& residuals) {
-  return collective(
-      {OpType::_REDUCE_SCATTER_BASE, "shoal:reduce_scatter", input, output}, in_background,
-      [=, reduction = reduction_for(op)](Communicator& comm, Arrays& arrays) {
-        comm.reduce_scatter(arrays.read(input), arrays.write(output), reduction,
-                            {format, residuals.get()});
-      });
+  return collective({OpType::_REDUCE_SCATTER_BASE, "shoal:reduce_scatter", input, output},
+                    in_background,
+                    [=, reduction = reduction_for(op)](Communicator& comm, Arrays& arrays) {
+                      comm.reduce_scatter(arrays.read(input), arrays.write(output), reduction,
+                                          {format, residuals.get()});
+                    });
 }
 
 WorkPtr Backend::narrow_all_gather(const at::Tensor& output, const at::Tensor& input,

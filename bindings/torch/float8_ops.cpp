@@ -110,13 +110,14 @@ at::Tensor float8_dequantize(const at::Tensor& codes, const at::Tensor& scales,
   check_matrix(codes, block_rows, block_columns);
   check_narrow(codes.scalar_type());
   check_wide(type);
-  TORCH_CHECK_TYPE(scales.scalar_type() == at::kFloat || scales.scalar_type() == at::kFloat8_e8m0fnu,
-                   "shoal: scales are float32 or float8_e8m0fnu, not ", scales.scalar_type());
+  TORCH_CHECK_TYPE(
+      scales.scalar_type() == at::kFloat || scales.scalar_type() == at::kFloat8_e8m0fnu,
+      "shoal: scales are float32 or float8_e8m0fnu, not ", scales.scalar_type());
   const c10::SymDimVector expected = scale_sizes(codes, block_rows, block_columns);
-  TORCH_CHECK_VALUE(scales.sym_sizes() == c10::SymIntArrayRef(expected) &&
-                        scales.device() == codes.device(),
-                    "shoal: these blocks need scales of shape ", c10::SymIntArrayRef(expected),
-                    " on ", codes.device(), ", not ", scales.sym_sizes(), " on ", scales.device());
+  TORCH_CHECK_VALUE(
+      scales.sym_sizes() == c10::SymIntArrayRef(expected) && scales.device() == codes.device(),
+      "shoal: these blocks need scales of shape ", c10::SymIntArrayRef(expected), " on ",
+      codes.device(), ", not ", scales.sym_sizes(), " on ", scales.device());
   at::Tensor result = new_result(codes, codes.sym_sizes(), type);
   if (!codes.is_meta()) {
     kernels::dequantize(grid_of(codes, block_rows, block_columns),

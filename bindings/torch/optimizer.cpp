@@ -115,9 +115,9 @@ void TorchOptimizer::set_backward_scale(double scale) {
   backward_scale = scale;
 }
 
-TorchOptimizer::TorchOptimizer(std::unique_ptr<sharding::Exchange> exchange, sharding::OptimizerOptions options)
-    : can_defer_(exchange->uses_network()),
-      core_(std::move(exchange), std::move(options)) {}
+TorchOptimizer::TorchOptimizer(std::unique_ptr<sharding::Exchange> exchange,
+                               sharding::OptimizerOptions options)
+    : can_defer_(exchange->uses_network()), core_(std::move(exchange), std::move(options)) {}
 
 TorchOptimizer::~TorchOptimizer() {
   for (const Parameter& parameter : parameters_) {

@@ -61,16 +61,19 @@ void define_optimizer(py::module_& module) {
   module.def("solo_optimizer", [](const OptimizerOptions& options) {
     return TorchOptimizer::create(sharding::solo_exchange(), options);
   });
-  module.def("group_optimizer", [](c10::intrusive_ptr<c10d::ProcessGroup> group, const OptimizerOptions& options) {
-    return TorchOptimizer::create(exchange_over(std::move(group)), options);
-  });
+  module.def("group_optimizer",
+             [](c10::intrusive_ptr<c10d::ProcessGroup> group, const OptimizerOptions& options) {
+               return TorchOptimizer::create(exchange_over(std::move(group)), options);
+             });
   // None unless the group's CPU backend is ours.
-  module.def("node_optimizer", [](const c10::intrusive_ptr<c10d::ProcessGroup>& group, const OptimizerOptions& options) {
+  module.def("node_optimizer", [](const c10::intrusive_ptr<c10d::ProcessGroup>& group,
+                                  const OptimizerOptions& options) {
     return call_natively([&]() -> std::shared_ptr<TorchOptimizer> {
       auto* backend = dynamic_cast<Backend*>(group->getBackend(c10::kCPU).get());
       if (backend == nullptr) return nullptr;
       return TorchOptimizer::create(
-          sharding::exchange_over(backend->communicator().split(0, 0, "optimizer").value()), options);
+          sharding::exchange_over(backend->communicator().split(0, 0, "optimizer").value()),
+          options);
     });
   });
 

@@ -97,7 +97,8 @@ class Communicator {
   void reduce(Input input, Output output, int root, Reduction reduction = {});
 
   void reduce_scatter(Input input, Output output, Reduction reduction = {}, const Wire& wire = {});
-  void reduce_scatter(std::span<const Input> inputs, Output output, Reduction reduction = {}, const Wire& wire = {});
+  void reduce_scatter(std::span<const Input> inputs, Output output, Reduction reduction = {},
+                      const Wire& wire = {});
 
   void all_gather(Input input, Output output, const Wire& wire = {});
   void all_gather(Input input, std::span<const Output> outputs);

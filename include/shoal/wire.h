@@ -15,7 +15,9 @@ enum class WireFormat : std::uint8_t {
 };
 
 constexpr std::string_view name_of(WireFormat format) {
-  return format == WireFormat::exact ? "exact" : format == WireFormat::float8 ? "float8" : "bfloat16";
+  return format == WireFormat::exact    ? "exact"
+         : format == WireFormat::float8 ? "float8"
+                                        : "bfloat16";
 }
 
 /// Whether `format` changes how `type` travels.

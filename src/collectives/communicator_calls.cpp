@@ -148,7 +148,8 @@ Input whole_of(Input array) {
 // The calls below take either one array, to be cut evenly, or a list.
 
 template <class Inputs>
-void reduce_scatter_any(Group& group, Inputs inputs, Output output, Reduction reduction, const Wire& wire) {
+void reduce_scatter_any(Group& group, Inputs inputs, Output output, Reduction reduction,
+                        const Wire& wire) {
   const Input named_by(nullptr, whole_of(inputs).count, output.type);
   make_call(group, CallKind::reduce_scatter, named_by, [&](Collective& call) {
     call.set_reduction(reduction);
@@ -239,12 +240,13 @@ void Communicator::reduce(Input input, Output output, int root, Reduction reduct
   });
 }
 
-void Communicator::reduce_scatter(Input input, Output output, Reduction reduction, const Wire& wire) {
+void Communicator::reduce_scatter(Input input, Output output, Reduction reduction,
+                                  const Wire& wire) {
   reduce_scatter_any(*group_, input, output, reduction, wire);
 }
 
-void Communicator::reduce_scatter(std::span<const Input> inputs, Output output,
-                                  Reduction reduction, const Wire& wire) {
+void Communicator::reduce_scatter(std::span<const Input> inputs, Output output, Reduction reduction,
+                                  const Wire& wire) {
   reduce_scatter_any(*group_, inputs, output, reduction, wire);
 }
 
@@ -265,12 +267,13 @@ void Communicator::all_gather_shared(Output parts) {
 }
 
 void Communicator::all_gather_shared(Input input, Output parts, const Wire& wire) {
-  make_call(*group_, CallKind::all_gather_shared, {parts.data, parts.count, input.type}, [&](Collective& call) {
-    call.set_wire(wire);
-    call.receive_each(parts);
-    call.send_to_all(input);
-    call.move();
-  });
+  make_call(*group_, CallKind::all_gather_shared, {parts.data, parts.count, input.type},
+            [&](Collective& call) {
+              call.set_wire(wire);
+              call.receive_each(parts);
+              call.send_to_all(input);
+              call.move();
+            });
 }
 
 void Communicator::gather(Input input, Output output, int root) {

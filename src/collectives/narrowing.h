@@ -5,7 +5,8 @@
 
 namespace shoal {
 
-// Packs one call's chunks for the network, and unpacks them. It is false if they travel as they are.
+// Packs one call's chunks for the network, and unpacks them. It is false if they travel as they
+// are.
 class Narrowing {
  public:
   Narrowing() = default;

@@ -168,7 +168,8 @@ void Relay::expect_parts(Step step) {
   const std::size_t count = chunk_of(inputs_[me_], step).count;
   for (int steps = 1; steps < roster_->nodes(); ++steps) {
     const int node = roster_->node_at(-steps);
-    receive(Batch::parts_in, step, roster_->carrier(node, me_), narrowing_.room(slot(step, node, count)));
+    receive(Batch::parts_in, step, roster_->carrier(node, me_),
+            narrowing_.room(slot(step, node, count)));
   }
 }
 

@@ -116,7 +116,9 @@ SHOAL_HOST_DEVICE inline std::uint8_t e8m0_for(Format format, float amax) {
 
 // What the values are multiplied by.
 SHOAL_HOST_DEVICE inline float scale_of_e8m0(std::uint8_t code) {
-  return code == 0xff ? float_of(nan_bits) : code == 0xfe ? 0x1p-127f : float_of((254 - code) << 23);
+  return code == 0xff   ? float_of(nan_bits)
+         : code == 0xfe ? 0x1p-127f
+                        : float_of((254 - code) << 23);
 }
 
 // What a packed block's codes are multiplied by. No code then decodes to a subnormal float32.

@@ -18,7 +18,7 @@ void prefetch(Input array, std::size_t first, std::size_t count) {
 }  // namespace
 
 // The moments exist in float32 only a run at a time, in the first-level cache.
-void update_packed(const UpdateSettings& settings, const UpdateArgs& args, 
+void update_packed(const UpdateSettings& settings, const UpdateArgs& args,
                    const PackedMoments& moments, std::size_t first, std::size_t last) {
   constexpr std::size_t run = 4 * packed_block;
   alignas(cache_line) std::array<float, run> means;

@@ -81,9 +81,9 @@ HWY_FLATTEN HWY_NOINLINE void write_record(const Block& block, std::size_t count
 
 constexpr std::array record_adders{add_record<Packing::bfloat16>, add_record<Packing::float8>,
                                    add_record<Packing::float8>, add_record<Packing::second_moment>};
-constexpr std::array record_writers{
-    write_record<Packing::bfloat16>, write_record<Packing::float8>,
-    write_record<Packing::first_moment>, write_record<Packing::second_moment>};
+constexpr std::array record_writers{write_record<Packing::bfloat16>, write_record<Packing::float8>,
+                                    write_record<Packing::first_moment>,
+                                    write_record<Packing::second_moment>};
 
 template <class Format>
 HWY_FLATTEN HWY_NOINLINE float read_values(const std::byte* values, const std::byte* base,

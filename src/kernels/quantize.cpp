@@ -78,7 +78,7 @@ void for_each_tile(Grid grid, const ParallelFor& parallel_for, const Visit& visi
     }
   };
   const std::size_t tiles = divide_up(count, length);
-  is_private && tiles > 1 ? parallel_for(tiles, visit_tiles) : visit_tiles(0, tiles);
+  is_private&& tiles > 1 ? parallel_for(tiles, visit_tiles) : visit_tiles(0, tiles);
 }
 
 std::vector<float> amaxes_of(const Tile& tile, Input values) {

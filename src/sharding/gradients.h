@@ -34,7 +34,8 @@ struct GradientEdit {
 // use this class.
 class ShardedGradients {
  public:
-  ShardedGradients(Exchange& exchange, const Plan& plan, const State& state, std::optional<NarrowWire>& wire)
+  ShardedGradients(Exchange& exchange, const Plan& plan, const State& state,
+                   std::optional<NarrowWire>& wire)
       : exchange_(exchange), plan_(plan), state_(state), wire_(wire) {}
 
   void grow() { entries_.resize(plan_.parameters().size()); }

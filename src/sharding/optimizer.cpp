@@ -251,7 +251,8 @@ Optimizer::Update Optimizer::prepare(int parameter, const kernels::UpdateSetting
   const auto slot = [&](Slot which) { return state_.array(parameter, which).data; };
   return {&settings,
           {weights, gradient, factor, slot(Slot::master), slot(Slot::first_moment),
-           slot(Slot::second_moment), slot(Slot::largest_second_moment), steps[parameter]}, parameter};
+           slot(Slot::second_moment), slot(Slot::largest_second_moment), steps[parameter]},
+          parameter};
 }
 
 void Optimizer::run(std::span<const Update> updates) const {

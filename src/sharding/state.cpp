@@ -36,7 +36,8 @@ void State::grow(const Plan& plan) {
   const std::size_t stride = round_up(slot_bytes, shm::page_size()) + 11 * cache_line;
   constexpr auto slots = static_cast<std::size_t>(Slot::largest_second_moment) + 1;
 
-  const auto memory = std::make_shared<shm::Mapping>(shm::Mapping::anonymous(slots * stride + packed_bytes));
+  const auto memory =
+      std::make_shared<shm::Mapping>(shm::Mapping::anonymous(slots * stride + packed_bytes));
   madvise(memory->data(), memory->size(), MADV_HUGEPAGE);
   std::byte* next = memory->data();
   std::byte* packed = next + slots * stride;

@@ -47,7 +47,8 @@ TEST(ClusterWire, WhatAFormatHoldsArrivesExactlyInItsPlace) {
       std::vector<float> whole(comm.size() * count, 100'001);
       comm.all_gather(part_of(comm.rank()), whole, {.format = format, .as_difference = true});
       for (int rank = 0; rank < comm.size(); ++rank) {
-        ASSERT_TRUE(std::ranges::equal(std::span(whole).subspan(rank * count, count), part_of(rank)));
+        ASSERT_TRUE(
+            std::ranges::equal(std::span(whole).subspan(rank * count, count), part_of(rank)));
       }
     }
   });

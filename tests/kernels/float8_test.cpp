@@ -101,10 +101,11 @@ TEST_P(Float8, CastsFollowTheFormulas) {
 }
 
 TEST_P(Float8, AnyGridOfBlocksFollowsTheFormulas) {
-  std::vector<Grid> grids{{400, 401, 400, 401}, {400, 401, 400, 1},  {700, 401, 350, 7},
+  std::vector<Grid> grids{{400, 401, 400, 401}, {400, 401, 400, 1},     {700, 401, 350, 7},
                           {600, 64, 1, 32},     {1, 140001, 1, 140000}, {300, 70, 3, 70}};
   for (int i = 0; i < 100; ++i) {
-    grids.push_back({1 + below(9), 1 + below(70), 1 + below(10), below(3) == 0 ? 1 : 1 + below(80)});
+    grids.push_back(
+        {1 + below(9), 1 + below(70), 1 + below(10), below(3) == 0 ? 1 : 1 + below(80)});
   }
   for (const Grid grid : grids) {
     const auto [type, format] = formats.at(below(formats.size()));
@@ -212,7 +213,8 @@ TEST_P(Float8, ResidualsMakeUpForRoundingAndOutliveNoSpike) {
       std::ranges::transform(sums, through(packing, values, options), sums.begin(), std::plus());
     }
     const double tolerance = packing == Packing::float8 ? 1e-3 : 1e-4;
-    for (std::size_t i = 0; i < sums.size(); ++i) ASSERT_NEAR(sums[i] / turns, values[i], tolerance);
+    for (std::size_t i = 0; i < sums.size(); ++i)
+      ASSERT_NEAR(sums[i] / turns, values[i], tolerance);
   }
 }
 

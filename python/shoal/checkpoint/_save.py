@@ -138,7 +138,14 @@ class _Save:
             if holders[number % len(holders)] != self._rank:
                 self._left_to_others.add(tensor)
 
-    def _add(self, tensor_id: str, dtype: torch.dtype, of: torch.Tensor, parts: list[Part], content: Content | None = None) -> None:
+    def _add(
+        self,
+        tensor_id: str,
+        dtype: torch.dtype,
+        of: torch.Tensor,
+        parts: list[Part],
+        content: Content | None = None,
+    ) -> None:
         if self._rank == 0 or parts:
             self._writer.add(
                 tensor_id, dtype, of.shape, () if of in self._left_to_others else parts, content

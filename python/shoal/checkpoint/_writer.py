@@ -32,7 +32,14 @@ class Writer:
         self._file = ""
         self._room = 0
 
-    def add(self, tensor_id: str, dtype: torch.dtype, shape: Dims, parts: Iterable[Part], content: Content | None = None) -> None:
+    def add(
+        self,
+        tensor_id: str,
+        dtype: torch.dtype,
+        shape: Dims,
+        parts: Iterable[Part],
+        content: Content | None = None,
+    ) -> None:
         """The parts' memory must not change until `write` returns.
 
         With `content` they have none, and it is made only while their file is being written.

@@ -48,7 +48,7 @@ class _Float8Layer(nn.Module):
         return f"{super().__repr__()} [float8 {self.float8_recipe}]"
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _blank, (self._original,), self.__getstate__()
+        return _blank, (self._original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 def _is_conv1d(kind: type) -> bool:
@@ -60,13 +60,13 @@ def _base_of(layer: nn.Module) -> type[nn.Module] | None:
 
 
 @functools.cache
-def _float8_class(original: type[nn.Module]) -> type[nn.Module]:
+def _float8_class(original: type) -> type[nn.Module]:
     """A layer keeps its identity, and with it its hooks, its ties and what isinstance() says."""
     members = {"_original": original, "_is_transposed": not issubclass(original, nn.Linear)}
     return type(f"Float8{original.__name__}", (_Float8Layer, original), members)
 
 
-def _blank(original: type[nn.Module]) -> nn.Module:
+def _blank(original: Any) -> nn.Module:
     return object.__new__(_float8_class(original))
 
 
@@ -112,6 +112,6 @@ def convert(
             chosen[name] = layer
     for layer in chosen.values():
         if not isinstance(layer, _Float8Layer):
-            layer.__class__ = _float8_class(type(layer))
+            layer.__class__ = _float8_class(layer.__class__)
         layer.float8_recipe = recipe
     return Report(recipe, "emulated", tuple(chosen), skipped)

@@ -1,9 +1,9 @@
 """What the optimizer needs to know about a parameter: its layout, its local part, its name."""
 
+import contextlib
 import gc
 import itertools
 import math
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
