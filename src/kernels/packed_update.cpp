@@ -6,16 +6,6 @@
 #include "kernels/packing.h"
 
 namespace shoal::kernels {
-namespace {
-
-// Unlike the update, packing leaves the memory idle.
-void prefetch(Input array, std::size_t first, std::size_t count) {
-  if (array.data == nullptr || first + count > array.count) return;
-  const Input part = array.slice(first, count);
-  for (std::size_t at = 0; at < part.bytes(); at += cache_line) __builtin_prefetch(part.data + at);
-}
-
-}  // namespace
 
 // The moments exist in float32 only a run at a time, in the first-level cache.
 void update_packed(const UpdateSettings& settings, const UpdateArgs& args,
@@ -31,14 +21,7 @@ void update_packed(const UpdateSettings& settings, const UpdateArgs& args,
     const Output square = Output(squares).slice(0, count);
     std::byte* packed_mean = moments.first + packed_bytes(Packing::first_moment, at);
     std::byte* packed_square = moments.second + packed_bytes(Packing::second_moment, at);
-    const auto fetch_ahead = [&](std::size_t quarter) {
-      for (const Input array : {Input(args.weights), args.gradient}) {
-        prefetch(array, at + run + quarter * run / 4, run / 4);
-      }
-    };
-    fetch_ahead(0);
     unpack(Packing::first_moment, {&packed_mean, 1}, mean);
-    fetch_ahead(1);
     unpack(Packing::second_moment, {&packed_square, 1}, square);
 
     UpdateArgs part = args.slice(at, count);
@@ -49,9 +32,7 @@ void update_packed(const UpdateSettings& settings, const UpdateArgs& args,
     const auto rounding = [&](std::uint32_t bits) {
       return PackOptions{.seed = bits, .first_element = moments.first_element + at};
     };
-    fetch_ahead(2);
     pack(Packing::first_moment, mean, packed_mean, rounding(seeds));
-    fetch_ahead(3);
     pack(Packing::second_moment, square, packed_square, rounding(seeds >> 32));
   }
 }
