@@ -1,5 +1,6 @@
 """What 8-bit moments save, and what a narrow wire adds."""
 
+import gc
 from collections.abc import Iterator
 
 import torch
@@ -8,9 +9,10 @@ import shoal.optim
 from benchmarks.network.cluster import two_hosts
 from benchmarks.plan import Plan
 from benchmarks.report import Targets, print_table
-from benchmarks.training.memory import TOKENS, measure
+from benchmarks.training.memory import TOKENS, node_total
 from benchmarks.training.models import gpt2
 from benchmarks.training.timing import median_seconds
+from benchmarks.training.trainers import TRAINERS, keep_freed_memory
 from shoal._launch import Place, launch
 
 _MOST_BYTES = 10.5
@@ -18,9 +20,31 @@ _UPDATED = 2**25
 
 _INTRODUCTION = """## Memory with 8-bit moments and with a narrow wire
 
-GPT-2 124M in float32 with AdamW on two ranks; bytes a parameter on each node. That is the ranks'
-Pss after backward, less that before the model was built, with no freed memory kept.
+GPT-2 124M in float32 with AdamW on two ranks; bytes a parameter on each node, with no freed memory
+kept. "All" is the ranks' Pss after two steps, less that at their start. "The model's" leaves out
+what training a tiny model had taken before: torch's code and buffers, whatever the model's size.
 """
+
+
+def _held(trainer: str, shrink: bool, nodes: int = 1, place: Place | None = None) -> list[float]:
+    tiny, recipe = gpt2(1, TOKENS, shrink=True), gpt2(1, TOKENS, shrink)
+
+    def work() -> Iterator[list[float]]:
+        gc.freeze()  # A collection would copy the pages that the ranks share with their parent.
+        keep_freed_memory(False)
+        marks = [node_total("smaps_rollup", "Pss")]
+        for make in (tiny, recipe):
+            model = make()
+            training = TRAINERS[trainer](model)
+            training.step(0)
+            training.step(1)
+            marks.append(node_total("smaps_rollup", "Pss"))
+        count = sum(parameter.numel() for parameter in model.parameters())
+        yield [(marks[-1] - mark) * 2**20 / count / nodes for mark in marks[:-1]]
+
+    with launch(work, 2, "shoal", place) as results:
+        (figures,) = results
+    return figures
 
 
 def _update_seconds() -> Iterator[dict[str, float]]:
@@ -35,24 +59,17 @@ def _update_seconds() -> Iterator[dict[str, float]]:
 
 
 def run(plan: Plan, targets: Targets) -> None:
-    recipe = gpt2(1, TOKENS, plan.training.shrink)
-    with torch.device("meta"):
-        count = sum(parameter.numel() for parameter in recipe().parameters())
-
-    def each(trainer: str, nodes: int = 1, place: Place | None = None) -> float:
-        (usage,) = measure(recipe, trainer, 2, [False], place)
-        return usage.held * 2**20 / count / nodes
-
-    packed = each("shoal-state-float8")
-    what, bound = "bytes a parameter with 8-bit moments", f"at most {_MOST_BYTES}"
-    targets.add(what, bound, f"{packed:.2f}", packed <= _MOST_BYTES)
-    rows = [("1", "", each("shoal")), ("1", 'state="float8"', packed)]
+    shrink = plan.training.shrink
+    packed = _held("shoal-state-float8", shrink)
+    what, bound = "bytes a parameter with 8-bit moments, in all", f"at most {_MOST_BYTES}"
+    targets.add(what, bound, f"{packed[0]:.2f}", packed[0] <= _MOST_BYTES)
+    rows = [("1", "", _held("shoal", shrink)), ("1", 'state="float8"', packed)]
     with two_hosts(1) as cluster:
-        rows.append(("2", "", each("shoal", 2, cluster.place)))
-        rows.append(("2", 'wire="float8"', each("shoal-wire-float8", 2, cluster.place)))
+        rows.append(("2", "", _held("shoal", shrink, 2, cluster.place)))
+        rows.append(("2", 'wire="float8"', _held("shoal-wire-float8", shrink, 2, cluster.place)))
     print(_INTRODUCTION)
-    table = ([nodes, options, f"{held:.2f}"] for nodes, options, held in rows)
-    print_table(["nodes", "options", "bytes"], table, text_columns=2)
+    table = ([nodes, options, *(f"{each:.2f}" for each in held)] for nodes, options, held in rows)
+    print_table(["nodes", "options", "all", "the model's"], table, text_columns=2)
 
     with launch(_update_seconds, 1, "shoal") as results:
         (times,) = results

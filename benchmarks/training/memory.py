@@ -14,7 +14,7 @@ from benchmarks.plan import Plan
 from benchmarks.report import Targets, print_table
 from benchmarks.training.models import Recipe, gpt2
 from benchmarks.training.trainers import TRAINERS, keep_freed_memory
-from shoal._launch import Place, launch
+from shoal._launch import launch
 
 _MIB = 2**20
 _BYTES_A_PARAMETER = 16
@@ -49,13 +49,13 @@ def run(plan: Plan, targets: Targets) -> None:
     for ranks in plan.training.ranks:
         held = model_mib + ranks * _MIB_A_RANK
         bound = _Usage(held, held + ranks * transient_mib)
-        ours, kept = measure(recipe, "shoal", ranks, [False, True])
+        ours, kept = _measure(recipe, "shoal", ranks, [False, True])
         usages = {"the bound": bound, "Shoal": ours, "Shoal, kept": kept}
         # DDP's gradients exist twice until they have been copied to its buckets.
         ddp_needs = ranks * (model_mib + transient_mib)
         has_room = ddp_needs < 0.9 * kernel_mebibytes("/proc/meminfo", "MemAvailable")
         if "ddp" in plan.training.peers and has_room:
-            (usages["DDP"],) = measure(recipe, "ddp", ranks, [False])
+            (usages["DDP"],) = _measure(recipe, "ddp", ranks, [False])
         for name, usage in usages.items():
             each = f"{usage.held * _MIB / sum(counts):.1f}"
             rows.append([str(ranks), name, f"{usage.held:,.0f}", f"{usage.peak:,.0f}", each])
@@ -69,30 +69,28 @@ def run(plan: Plan, targets: Targets) -> None:
     print_table(["ranks", "", "held", "peak", "bytes held a parameter"], rows, text_columns=2)
 
 
-def measure(
-    recipe: Recipe, trainer: str, ranks: int, settings: list[bool], place: Place | None = None
-) -> list[_Usage]:
-    backend = "shoal" if trainer.startswith("shoal") else "gloo"
-    with launch(partial(_train, recipe, trainer, settings), ranks, backend, place) as results:
+def _measure(recipe: Recipe, trainer: str, ranks: int, settings: list[bool]) -> list[_Usage]:
+    backend = "shoal" if trainer == "shoal" else "gloo"
+    with launch(partial(_train, recipe, trainer, settings), ranks, backend) as results:
         return list(results)
 
 
 def _train(recipe: Recipe, name: str, settings: list[bool]) -> Iterator[_Usage]:
     gc.freeze()  # A collection would copy the pages that the ranks share with their parent.
-    before = _node_total("smaps_rollup", "Pss")
+    before = node_total("smaps_rollup", "Pss")
     trainer = TRAINERS[name](recipe())
     trainer.step(0)
     for number, kept in enumerate(settings, 1):
         keep_freed_memory(kept)
         Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
         trainer.backward(trainer.forward(number))
-        held = _node_total("smaps_rollup", "Pss") - before
-        resident = _node_total("status", "VmRSS")
+        held = node_total("smaps_rollup", "Pss") - before
+        resident = node_total("status", "VmRSS")
         trainer.update()
-        yield _Usage(held, held + _node_total("status", "VmHWM") - resident)
+        yield _Usage(held, held + node_total("status", "VmHWM") - resident)
 
 
-def _node_total(file: str, name: str) -> float:
+def node_total(file: str, name: str) -> float:
     dist.barrier()
     total = torch.tensor(kernel_mebibytes(f"/proc/self/{file}", name))
     dist.all_reduce(total)
