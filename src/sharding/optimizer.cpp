@@ -3,6 +3,8 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <future>
+#include <thread>
 
 #include "base/fail.h"
 #include "base/numbers.h"
@@ -302,8 +304,12 @@ StepResult Optimizer::step(const StepRequest& request) {
   for (const LocalParameter& local : request.locals) {
     if (updating && local.has_gradient) add(local.parameter, local.weights, local.gradient, 1);
   }
-  run(updates);
-  publish([&](int parameter) { return updating && gradients_.exists(parameter); }, false);
+  if (wire_) {
+    run_and_publish_narrowly(updates);
+  } else {
+    run(updates);
+    publish([&](int parameter) { return updating && gradients_.exists(parameter); });
+  }
 
   if (odd != intents.end()) {
     fail(ErrorKind::mismatch,
@@ -316,17 +322,40 @@ StepResult Optimizer::step(const StepRequest& request) {
   return result;
 }
 
-void Optimizer::publish(const std::function<bool(int)>& has_changed, bool exactly) {
+// A bucket crosses the network while another thread updates the next ones.
+void Optimizer::run_and_publish_narrowly(std::span<const Update> updates) {
+  std::map<int, std::vector<Update>> by_bucket;
+  for (const Update& update : updates) {
+    by_bucket[plan_.parameters()[update.parameter].bucket].push_back(update);
+  }
+  std::vector<std::packaged_task<void()>> tasks;
+  std::map<int, std::future<void>> updated;
+  for (const auto& entry : by_bucket) {
+    updated[entry.first] = tasks.emplace_back([this, &entry] { run(entry.second); }).get_future();
+  }
+  const std::jthread updater([&] {
+    for (auto& task : tasks) task();
+  });
+  for (auto& [bucket, done] : updated) {
+    done.get();
+    if (bucket < 0) continue;
+    const bool is_shared = blocks_[block_index_[bucket]]->is_shared();
+    wire_->rounds(bucket) ? wire_->publish(bucket, settled_bucket(bucket), is_shared)
+                          : publish_exactly(bucket);
+  }
+  exchange_->node()->barrier();
+}
+
+void Optimizer::publish_exactly(int bucket) {
+  const Output weights = settled_bucket(bucket);
+  const Output parts(weights.data, weights.bytes(), DataType::uint8);
+  const bool is_shared = blocks_[block_index_[bucket]]->is_shared();
+  is_shared ? exchange_->all_gather_shared(parts) : exchange_->all_gather(parts);
+}
+
+void Optimizer::publish(const std::function<bool(int)>& has_changed) {
   for (int i = 0; i < std::ssize(plan_.buckets()); ++i) {
-    const Bucket& bucket = plan_.buckets()[i];
-    const WeightBlock& block = *blocks_[block_index_[i]];
-    if (std::ranges::none_of(bucket.members, has_changed)) continue;
-    if (!exactly && wire_ && wire_->rounds(i)) {
-      wire_->publish(i, settled_bucket(i), block.is_shared());
-      continue;
-    }
-    const Output parts(block.settled() + bucket.byte_offset, bucket.bytes(), DataType::uint8);
-    block.is_shared() ? exchange_->all_gather_shared(parts) : exchange_->all_gather(parts);
+    if (std::ranges::any_of(plan_.buckets()[i].members, has_changed)) publish_exactly(i);
   }
   if (Communicator* node = exchange_->node()) node->barrier();
 }

@@ -91,7 +91,9 @@ class Optimizer {
   void adopt_edits();
   [[nodiscard]] double local_squares(std::span<const LocalParameter> locals) const;
   void run(std::span<const Update> updates) const;
-  void publish(const std::function<bool(int)>& has_changed, bool exactly = true);
+  void publish(const std::function<bool(int)>& has_changed);
+  void publish_exactly(int bucket);
+  void run_and_publish_narrowly(std::span<const Update> updates);
   void restart_wire(int first_bucket = 0);
 
   std::unique_ptr<Exchange> exchange_;

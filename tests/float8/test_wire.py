@@ -158,6 +158,9 @@ def check_training(rank, size):
         # With both errors fed back, ten steps are off by the rounding of about one.
         assert 0 < error(weights - start, exact - start) < most / 4
 
+    whole = (trained(rank, wire, dtype=torch.float64) for wire in (None, "float8"))
+    assert torch.equal(*whole)
+
     exact, weights = (trained(rank, w, dtype=torch.bfloat16) for w in (None, "float8"))
     assert_same_on_all(weights)
     assert 0 < error(weights - start, exact - start) < 0.06
