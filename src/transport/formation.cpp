@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "base/log.h"
 #include "base/process.h"
+#include "host/placement.h"
 #include "host/rdma.h"
 #include "transport/census.h"
 #include "transport/store_forum.h"
@@ -102,11 +103,19 @@ void warn_of_fallback(const std::string& problem) {
                   problem));
 }
 
+// Ranks are given their own cores only once they have a group, so this looks ahead to those.
+host::RdmaChoice choose_ports(const shm::Node& node) {
+  host::RdmaChoice rdma = host::choose_rdma();
+  if (rdma.ports.size() < 2) return rdma;
+  const auto shares = host::divide(host::cores_in(host::allowed_cpus()), node.size());
+  return host::choose_rdma(host::system_root(), shares.at(node.rank()).cpus);
+}
+
 // RDMA if every rank can use it, and otherwise TCP on all.
 void connect_best(const Formation& formation, Forum& forum, Transports& transports,
                   const host::Interface& interface) {
   const shm::Rendezvous& all = formation.rendezvous;
-  const host::RdmaChoice rdma = host::choose_rdma();
+  const host::RdmaChoice rdma = choose_ports(*transports.node);
   const std::string mine = {rdma.has_hardware ? 'y' : 'n',
                             flag_setting("SHOAL_REQUIRE_RDMA") ? 'y' : 'n'};
   const auto answers = forum.share(mine);
@@ -145,13 +154,8 @@ void connect_best(const Formation& formation, Forum& forum, Transports& transpor
 }
 
 Transports form_across_nodes(const Formation& formation, StoreForum& forum, Store& store) {
-  const shm::Rendezvous& all = formation.rendezvous;
   try {
-    const Census census = take_census(forum, all.rank, all.label, store.host());
-    Transports transports{meet_node(formation, forum, census.leaders, census.crowded), {}, ""};
-    if (transports.node->roster().nodes() > 1) {
-      connect_best(formation, forum, transports, census.interface);
-    }
+    Transports transports = form_transports(formation, forum, store.host());
     forum.adjourn();
     return transports;
   } catch (const Error& error) {
@@ -177,6 +181,17 @@ Transports form_transports(const Formation& formation, Store& store) {
       continue;
     }
   }
+}
+
+Transports form_transports(const Formation& formation, Forum& forum,
+                           const std::optional<std::string>& store_host) {
+  const shm::Rendezvous& all = formation.rendezvous;
+  const Census census = take_census(forum, all.rank, all.label, store_host);
+  Transports transports{meet_node(formation, forum, census.leaders, census.crowded), {}, ""};
+  if (transports.node->roster().nodes() > 1) {
+    connect_best(formation, forum, transports, census.interface);
+  }
+  return transports;
 }
 
 Transports derive_transports(const Formation& formation, Forum& forum, const Transports& parent,

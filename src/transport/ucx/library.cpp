@@ -25,7 +25,7 @@ std::atomic<std::uint64_t> depth_of_contexts = 0;
 // to configure UCX's transports that all of its versions share.
 class Defaults {
  public:
-  explicit Defaults(const Variables& variables) : lock_(per_process<Lock>().mutex) {
+  explicit Defaults(const Variables& variables) {
     for (const auto& [name, value] : variables) {
       if (std::getenv(name) != nullptr) continue;
       setenv(name, value.c_str(), 0);
@@ -39,11 +39,7 @@ class Defaults {
   }
 
  private:
-  struct Lock {
-    std::mutex mutex;
-  };
-
-  std::lock_guard<std::mutex> lock_;
+  std::unique_lock<std::recursive_mutex> lock_ = lock_environment();
   std::vector<const char*> added_;
 };
 
@@ -58,6 +54,8 @@ Variables variables_for(const Route& route) {
                       // A chunk and its header in one system call. The default is 8 KiB.
                       {"UCX_TCP_TX_SEG_SIZE", "257K"},
                       {"UCX_TCP_RX_SEG_SIZE", "257K"}};
+  // UCX 1.13 aborts the process if it times out on a peer that has never answered.
+  if (route.rdma) variables.emplace_back("UCX_UD_TIMEOUT", "86400s");
   // Over TCP, a rendezvous adds a round trip and saves no copy.
   if (!route.rdma) variables.emplace_back("UCX_RNDV_THRESH", "inf");
   return variables;
