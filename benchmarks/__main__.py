@@ -9,6 +9,8 @@ from pathlib import Path
 
 from benchmarks import against_mpi, checkpoint, memory, start_up, through_torch
 from benchmarks.arrays import section as arrays
+from benchmarks.float8 import arithmetic, convergence, wire
+from benchmarks.float8 import memory as float8_memory
 from benchmarks.hosts import HostError
 from benchmarks.network import slow_link, two_hosts
 from benchmarks.plan import BUILD, SUITES, Plan
@@ -33,6 +35,12 @@ _SECTIONS = {
     "training-memory": training_memory.run,
     "update": update.run,
     "checkpoint": checkpoint.run,
+    "float8-casts": arithmetic.run_casts,
+    "float8-layer": arithmetic.run_layer,
+    "float8-collectives": wire.run_collectives,
+    "float8-step": wire.run_step,
+    "float8-memory": float8_memory.run,
+    "float8-convergence": convergence.run,
     "start-up": start_up.run,
     "network-mpi": two_hosts.run_against_mpi,
     "network-torch": two_hosts.run_through_torch,
@@ -71,7 +79,16 @@ def _describe_machine() -> str:
     folders = [*sys.path, *map(str, BUILD.glob("peers/*"))]
     versions = [
         f"{name} {found.version}"
-        for name in ("shoal", "torch", "transformers", "deepspeed", "openmpi", "mpich", "mpi4py")
+        for name in (
+            "shoal",
+            "torch",
+            "torchao",
+            "transformers",
+            "deepspeed",
+            "openmpi",
+            "mpich",
+            "mpi4py",
+        )
         if (found := next(iter(distributions(name=name, path=folders)), None))
     ]
     return (

@@ -22,11 +22,11 @@ _MIB_A_RANK = 64
 _LARGEST_PARAMETERS_AT_PEAK = 3
 
 # So few that activations do not count.
-_TOKENS = 4
+TOKENS = 4
 
 _INTRODUCTION = f"""## Memory in training
 
-GPT-2 124M in float32 with AdamW, {_TOKENS} tokens a rank; MiB. "Held" is the sum of the ranks' Pss
+GPT-2 124M in float32 with AdamW, {TOKENS} tokens a rank; MiB. "Held" is the sum of the ranks' Pss
 after backward, less that before the model was built. "Peak" adds the most that each rank's resident
 memory rose above that during a step, so it is an upper bound. "Kept" is with the freed memory that
 `shoal.init()` keeps by default.
@@ -39,7 +39,7 @@ class _Usage(NamedTuple):
 
 
 def run(plan: Plan, targets: Targets) -> None:
-    recipe = gpt2(1, _TOKENS, plan.training.shrink)
+    recipe = gpt2(1, TOKENS, plan.training.shrink)
     with torch.device("meta"):
         counts = [parameter.numel() for parameter in recipe().parameters()]
     model_mib = _BYTES_A_PARAMETER * sum(counts) / _MIB
@@ -77,20 +77,20 @@ def _measure(recipe: Recipe, trainer: str, ranks: int, settings: list[bool]) -> 
 
 def _train(recipe: Recipe, name: str, settings: list[bool]) -> Iterator[_Usage]:
     gc.freeze()  # A collection would copy the pages that the ranks share with their parent.
-    before = _node_total("smaps_rollup", "Pss")
+    before = node_total("smaps_rollup", "Pss")
     trainer = TRAINERS[name](recipe())
     trainer.step(0)
     for number, kept in enumerate(settings, 1):
         keep_freed_memory(kept)
         Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
         trainer.backward(trainer.forward(number))
-        held = _node_total("smaps_rollup", "Pss") - before
-        resident = _node_total("status", "VmRSS")
+        held = node_total("smaps_rollup", "Pss") - before
+        resident = node_total("status", "VmRSS")
         trainer.update()
-        yield _Usage(held, held + _node_total("status", "VmHWM") - resident)
+        yield _Usage(held, held + node_total("status", "VmHWM") - resident)
 
 
-def _node_total(file: str, name: str) -> float:
+def node_total(file: str, name: str) -> float:
     dist.barrier()
     total = torch.tensor(kernel_mebibytes(f"/proc/self/{file}", name))
     dist.all_reduce(total)
