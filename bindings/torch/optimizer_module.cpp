@@ -92,7 +92,14 @@ void define_optimizer(py::module_& module) {
       .value("max_exp_avg_sq", Slot::largest_second_moment);
 
   py::class_<StepGuard>(module, "StepGuard")
+      .def(py::init())
+      .def("record", &StepGuard::record)
       .def_readwrite("scale_is_dynamic", &StepGuard::scale_is_dynamic)
+      .def_readwrite("least_scale", &StepGuard::least_scale)
+      .def_readwrite("growth_interval", &StepGuard::growth_interval)
+      .def_readwrite("hysteresis", &StepGuard::hysteresis)
+      .def_readwrite("hysteresis_is_consecutive", &StepGuard::hysteresis_is_consecutive)
+      .def_readwrite("overflows", &StepGuard::overflows)
       .def_readwrite("loss_scale", &StepGuard::loss_scale)
       .def_readwrite("skipped", &StepGuard::skipped)
       .def_readwrite("skipped_in_a_row", &StepGuard::skipped_in_a_row)

@@ -5,17 +5,22 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shoal import checkpoint, optim
+    from shoal import checkpoint, engine, optim
     from shoal._init import init
     from shoal._memory import empty
     from shoal._topology import node_of, traffic, transport_to
     from shoal.checkpoint import export_model, load_checkpoint, save_checkpoint
+    from shoal.engine import add_config_arguments, init_distributed, initialize
 
 __all__ = [
+    "add_config_arguments",
     "checkpoint",
     "empty",
+    "engine",
     "export_model",
     "init",
+    "init_distributed",
+    "initialize",
     "load_checkpoint",
     "node_of",
     "optim",
@@ -26,9 +31,12 @@ __all__ = [
 
 # These need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
+    "add_config_arguments": "shoal.engine",
     "empty": "shoal._memory",
     "export_model": "shoal.checkpoint",
     "init": "shoal._init",
+    "init_distributed": "shoal.engine",
+    "initialize": "shoal.engine",
     "load_checkpoint": "shoal.checkpoint",
     "node_of": "shoal._topology",
     "save_checkpoint": "shoal.checkpoint",
@@ -38,7 +46,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("checkpoint", "optim"):
+    if name in ("checkpoint", "engine", "huggingface", "optim"):
         return importlib.import_module(f"shoal.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")

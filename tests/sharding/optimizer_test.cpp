@@ -149,7 +149,7 @@ TEST(StepGuard, HalvesOnOverflowAndDoublesAfterAGoodRun) {
   sharding::StepGuard guard{true, 8};
   guard.record(false);
   EXPECT_EQ(guard.loss_scale, 4);
-  for (int i = 1; i < sharding::StepGuard::growth_interval; ++i) guard.record(true);
+  for (int i = 1; i < guard.growth_interval; ++i) guard.record(true);
   EXPECT_EQ(guard.loss_scale, 4);
   guard.record(true);
   EXPECT_EQ(guard.loss_scale, 8);

@@ -1,6 +1,5 @@
 """export_model()"""
 
-import tempfile
 from pathlib import Path
 
 import torch
@@ -37,9 +36,4 @@ def _read_model(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def _write(path: Path, tensors: dict[str, torch.Tensor]) -> None:
-    _folder.make(path.parent)
-    with tempfile.TemporaryDirectory(prefix=".shoal-export-", dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        write_tensors(draft, tensors)
-        draft.replace(path)
-    _folder.sync(path.parent)
+    _folder.replace(path, lambda draft: write_tensors(draft, tensors))

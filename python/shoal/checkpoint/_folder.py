@@ -5,7 +5,8 @@ import fcntl
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -39,6 +40,17 @@ def make(folder: Path) -> None:
         raise Fault(f"{folder} is a file; give a folder") from None
     for path in missing:
         sync(path.parent)
+
+
+def replace(path: Path, write: Callable[[Path], object]) -> None:
+    """Puts the file that `write` makes at `path`, atomically and durably."""
+    make(path.parent)
+    with tempfile.TemporaryDirectory(prefix=".shoal-export-", dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        write(draft)
+        sync(draft)
+        draft.replace(path)
+    sync(path.parent)
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ def _plain_names(model: nn.Module, keys: list[str]) -> list[str]:
     return names
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(f'"{name}"' for name in names[:_MOST_NAMES]) + more
 
@@ -69,9 +69,9 @@ class ModelState:
         saved = reader.index["model"]
         differences = []
         if missing := [name for name in self.values if name not in saved]:
-            differences.append(f"it lacks {_some(missing)}")
+            differences.append(f"it lacks {some(missing)}")
         if unexpected := [name for name in saved if name not in self.values]:
-            differences.append(f"the model lacks {_some(unexpected)}")
+            differences.append(f"the model lacks {some(unexpected)}")
         if differences:
             raise Fault(f"it is another model's: {'; '.join(differences)}")
 

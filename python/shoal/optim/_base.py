@@ -1,7 +1,6 @@
 """The torch.optim.Optimizer interface over the native, sharded optimizer."""
 
 import contextlib
-import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,10 +17,7 @@ from shoal.optim import _loss_scale, _parameters
 from shoal.optim._parameters import Shard, describe, local_part
 from shoal.optim._placeholder import ShardedGradient
 
-_log = logging.getLogger("shoal")
-
 _FIRST_DYNAMIC_SCALE = 2.0**16
-_GUARD_FIELDS = ("loss_scale", "skipped", "skipped_in_a_row", "good_in_a_row")
 
 
 class _NoState(dict[torch.Tensor, Any]):
@@ -81,7 +77,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         max_grad_norm: float | None = None,
         process_group: dist.ProcessGroup | None = None,
         loss_scale: float | Literal["dynamic"] | None = None,
-        max_skipped_steps: int = 50,
+        max_skipped_steps: int = _loss_scale.MOST_SKIPPED_STEPS,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"shoal: max_grad_norm is {max_grad_norm}; give None for no clipping")
@@ -156,8 +152,6 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for parameter in parameters:
             if fault := _parameters.find_fault(parameter):
                 raise ValueError(f"shoal: {describe(parameter)} {fault}")
-            if self._scales_loss and isinstance(parameter, DTensor):
-                raise ValueError("shoal: loss_scale does not work with DTensor parameters")
         if overlap := _parameters.find_overlap(parameters):
             one, other = (describe(parameters[index]) for index in overlap)
             raise ValueError(
@@ -179,6 +173,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             if isinstance(parameter, DTensor):
                 dtensors[index] = parameter
                 copies = _parameters.copies_of(parameter)
+                if self._scales_loss and parameter.dtype == torch.float16:
+                    parameter.grad_dtype = torch.float32  # Unscaled, it would underflow.
             elif takes_gradients:
                 placeholder = ShardedGradient(parameter, self._native, index)
             local = local_part(parameter)
@@ -261,24 +257,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 stacklevel=2,
             )
         if result.skipped:
-            self._report_skip()
+            is_first = self.process_group is None or self.process_group.rank() == 0
+            _loss_scale.report_skip(self._guard, self.max_skipped_steps, self._scales_loss, is_first)
         return loss
 
-    def _report_skip(self) -> None:
-        guard = self._native.guard
-        if guard.skipped_in_a_row >= self.max_skipped_steps:
-            raise RuntimeError(
-                f"shoal: the gradient has not been finite for {guard.skipped_in_a_row} steps in a "
-                "row, so nothing is being learnt. Look for NaN or infinity in the data and the "
-                "loss, or lower the learning rate."
-            )
-        if self.process_group is None or self.process_group.rank() == 0:
-            scale = f"; the loss scale is now {guard.loss_scale:g}" if self._scales_loss else ""
-            _log.warning(
-                "shoal: skipped a step whose gradient is not finite (%d so far)%s",
-                guard.skipped,
-                scale,
-            )
+    @property
+    def _guard(self) -> Any:
+        return self._native.guard
 
     # What checkpoints use.
 
@@ -316,15 +301,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @property
     def _counters(self) -> dict[str, float]:
-        return {name: getattr(self._native.guard, name) for name in _GUARD_FIELDS}
+        return _loss_scale.counters_of(self._guard)
 
     @_counters.setter
     def _counters(self, counters: dict[str, float]) -> None:
-        guard = self._native.guard
-        for name in _GUARD_FIELDS:
-            # A scale that was chosen, or absent, stays as it is.
-            if name != "loss_scale" or guard.scale_is_dynamic:
-                setattr(guard, name, counters[name])
+        _loss_scale.restore_counters(self._guard, counters)
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's format. Only on one process, which holds all of the state."""

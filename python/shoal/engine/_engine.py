@@ -1,0 +1,297 @@
+"""The object that a DeepSpeed script trains with."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from shoal.checkpoint._folder import PathLike
+from shoal.engine import _checkpoints
+from shoal.engine._config import ACCUMULATION, MICRO, TOTAL, Config
+from shoal.engine._optimizers import Optimizer
+from shoal.engine._progress import Progress
+from shoal.engine._ranks import Ranks
+from shoal.engine._setup import Setup
+
+_SAVED_COUNTERS = ("global_steps", "global_samples")
+
+
+class Engine(nn.Module):
+    """A model with its optimizer and schedule, as `shoal.initialize` makes it.
+
+    Methods and attributes have DeepSpeed's names and meanings. Any other is the model's.
+    """
+
+    def __init__(self, config: Config, ranks: Ranks, setup: Setup) -> None:
+        super().__init__()
+        self.module = setup.model
+        self.optimizer = setup.optimizer
+        self.lr_scheduler: Any = None
+        self.training_dataloader: DataLoader[Any] | None = None
+        self.collate_fn: Callable[[list[Any]], Any] | None = None
+        self.config = config.as_written
+        self.global_rank, self.local_rank = ranks.rank, ranks.local_rank
+        self.world_size = self.dp_world_size = ranks.size
+        self.device, self.data_parallel_group = ranks.device, ranks.device_group
+        #: Updates, skipped ones included; calls of `step`; and samples, of all ranks together.
+        self.global_steps = self.micro_steps = self.global_samples = 0
+
+        self._config, self._ranks, self._setup = config, ranks, setup
+        self._checkpoints = _checkpoints.Checkpoints(ranks, setup.model, setup.optimizer)
+        self._progress = Progress(config, ranks)
+        self._window = _Window()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    @property
+    def _optimizer(self) -> Optimizer:
+        if self.optimizer is None:
+            raise RuntimeError(
+                'shoal: the engine has no optimizer. Add "optimizer" to the config, or pass one to '
+                "initialize()."
+            )
+        return self.optimizer
+
+    # Training
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        config = self._config
+        if config["fp16.auto_cast"] and config["fp16.enabled"]:
+            inputs, named = tree_map_only(torch.Tensor, _to_half, (inputs, named))
+        with self._progress.timing("forward"):
+            if not config["torch_autocast.enabled"]:
+                return self.module(*inputs, **named)
+            with torch.autocast(self.device.type, config["torch_autocast.dtype"]):
+                return self.module(*inputs, **named)
+
+    def backward(
+        self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> torch.Tensor:
+        """Adds the gradient of the loss over the accumulation steps, and returns that quotient."""
+        optimizer, window = self._optimizer, self._window
+        if scale_wrt_gas and self._config[ACCUMULATION] > 1:
+            loss = loss / self._config[ACCUMULATION]
+        window.has_backward = True
+        # From stage 2 on, no rank may keep whole gradients.
+        defers = self.zero_optimization_stage() < 2 and (
+            window.is_in_no_sync or not self.is_gradient_accumulation_boundary()
+        )
+        syncing = optimizer.no_sync() if defers else contextlib.nullcontext()
+        with self._progress.timing("backward"), syncing:
+            optimizer.backward(loss, retain_graph=retain_graph)
+        return loss
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Ends a micro-batch. At a boundary it updates, clears gradients and steps the schedule."""
+        optimizer, window = self._optimizer, self._window
+        window.was_applied = False
+        if self.is_gradient_accumulation_boundary():
+            with self._progress.timing("step"):
+                window.was_applied = self._update(optimizer)
+            if window.was_applied and self.lr_scheduler is not None:
+                self.lr_scheduler.step(**(lr_kwargs or {}))
+            self.global_steps += 1
+            self.global_samples += self._config[TOTAL]
+            self._progress.step_ended(
+                self.global_steps, optimizer.skipped_steps, self.get_lr(), optimizer.grad_norm
+            )
+        self.micro_steps += 1
+
+    def _update(self, optimizer: Optimizer) -> bool:
+        self._setup.prepare_step()
+        if not self._window.has_backward and self._config[ACCUMULATION] > 1:
+            # The script calls loss.backward() itself, and DeepSpeed would have divided that too.
+            for parameter in self._setup.parameters:
+                if parameter.grad is not None:
+                    parameter.grad.div_(self._config[ACCUMULATION])
+        skipped = optimizer.skipped_steps
+        optimizer.step()
+        self.zero_grad()
+        return optimizer.skipped_steps == skipped
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._window.has_backward = False
+        for parameter in self._setup.parameters:
+            parameter.grad = None
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` will update the weights."""
+        if self._window.is_boundary is not None:
+            return self._window.is_boundary
+        return (self.micro_steps + 1) % self.gradient_accumulation_steps() == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Holds until the next call. None goes back to counting micro-batches."""
+        self._window.is_boundary = is_boundary
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """At stages 0 and 1, backward calls inside this send nothing over a network."""
+        before, self._window.is_in_no_sync = self._window.is_in_no_sync, True
+        try:
+            yield
+        finally:
+            self._window.is_in_no_sync = before
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        data_sampler: Any = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> DataLoader[Any]:
+        """A loader of this rank's micro-batches, in DeepSpeed's order."""
+        if isinstance(dataset, IterableDataset):
+            raise TypeError(
+                "shoal: an IterableDataset cannot be dealt to the ranks by index. Make a "
+                "DataLoader that gives each rank its own samples."
+            )
+        if data_sampler is None:
+            data_sampler = DistributedSampler(dataset, self.world_size, self.global_rank)
+        loader = DataLoader(
+            dataset,
+            batch_size or self._config[MICRO],
+            sampler=data_sampler,
+            num_workers=num_local_io_workers or 0,
+            collate_fn=collate_fn or self.collate_fn,
+            pin_memory=self.device.type != "cpu",
+            drop_last=self._config["dataloader_drop_last"],
+        )
+        loader.data_sampler = data_sampler  # type: ignore[attr-defined]
+        return loader
+
+    # What it has reached
+
+    @property
+    def skipped_steps(self) -> int:
+        return self.optimizer.skipped_steps if self.optimizer else 0
+
+    def was_step_applied(self) -> bool:
+        return self._window.was_applied
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self._optimizer.param_groups]
+
+    def get_global_grad_norm(self) -> float | None:
+        """At the last boundary, before clipping."""
+        return self._optimizer.grad_norm
+
+    # What the config says
+
+    def train_batch_size(self) -> int:
+        return int(self._config[TOTAL])
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return int(self._config[MICRO])
+
+    def gradient_accumulation_steps(self) -> int:
+        return int(self._config[ACCUMULATION])
+
+    def gradient_clipping(self) -> float:
+        return float(self._config["gradient_clipping"])
+
+    def fp16_enabled(self) -> bool:
+        return bool(self._config["fp16.enabled"])
+
+    def bfloat16_enabled(self) -> bool:
+        return bool(self._config["bf16.enabled"])
+
+    def zero_optimization_stage(self) -> int:
+        return int(self._config["zero_optimization.stage"])
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def steps_per_print(self) -> int | None:
+        interval: int | None = self._config["steps_per_print"]
+        return interval
+
+    def wall_clock_breakdown(self) -> bool:
+        return bool(self._config["wall_clock_breakdown"])
+
+    # Files. Every rank must call these.
+
+    def save_checkpoint(
+        self,
+        save_dir: PathLike,
+        tag: object = None,
+        client_state: dict[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Saves to `save_dir/tag`. Frozen parameters are saved even if excluded."""
+        self._setup.release()
+        counters = {name: getattr(self, name) for name in _SAVED_COUNTERS}
+        state = {**(client_state or {}), _checkpoints.COUNTERS: counters}
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        self._checkpoints.save(Path(save_dir), name, self.lr_scheduler, state, save_latest)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: PathLike,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """Returns the path and the client state, or two Nones if no tag is given or is the latest.
+
+        The model must be the saved one, whatever `load_module_strict` says.
+        """
+        path = self._checkpoints.find(Path(load_dir), None if tag is None else str(tag))
+        if path is None:
+            self._ranks.notice(f'{load_dir} has no file "latest", so no checkpoint was loaded')
+            return None, None
+        self._setup.release()
+        resumes = not load_module_only
+        scheduler = self.lr_scheduler if resumes and load_lr_scheduler_states else None
+        state = self._checkpoints.load(path, scheduler, resumes and load_optimizer_states)
+        self._setup.share_frozen_weights()
+        self.zero_grad()
+        counters = state.pop(_checkpoints.COUNTERS, None)
+        if resumes and counters:
+            self.global_steps, self.global_samples = (counters[name] for name in _SAVED_COUNTERS)
+        self.micro_steps = self.global_steps * self.gradient_accumulation_steps()
+        return str(path), state
+
+    def whole_state_dict(self) -> dict[str, Any]:
+        """The model's state_dict with nothing sharded, on rank 0. The others get an empty one."""
+        self._setup.release()
+        return self._checkpoints.whole_state_dict()
+
+    def save_16bit_model(
+        self,
+        save_dir: PathLike,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Writes the whole model's state_dict: as safetensors if the name ends so."""
+        self._setup.release()
+        self._checkpoints.export(Path(save_dir, save_filename), not exclude_frozen_parameters)
+        return True
+
+
+class _Window:
+    """Where accumulation stands. It is kept off the engine, whose attributes are slow to set."""
+
+    is_boundary: bool | None = None
+    is_in_no_sync = False
+    has_backward = False
+    was_applied = False
+
+
+def _to_half(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.half() if tensor.is_floating_point() else tensor

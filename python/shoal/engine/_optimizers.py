@@ -1,0 +1,110 @@
+"""From a config's or a script's optimizer to one that trains on all ranks."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+import shoal.optim
+from shoal.engine._config import Config
+from shoal.engine._ranks import Ranks
+from shoal.engine._unsharded import UnshardedOptimizer
+from shoal.optim import ShardedOptimizer
+from shoal.optim._parameters import find_fault
+
+Optimizer = ShardedOptimizer | UnshardedOptimizer
+Parameters = Iterable[torch.Tensor] | Iterable[dict[str, Any]]
+ClientOptimizer = torch.optim.Optimizer | Callable[[Any], torch.optim.Optimizer] | None
+
+_KERNELS: dict[type, Callable[..., ShardedOptimizer]] = {
+    torch.optim.Adam: shoal.optim.Adam,
+    torch.optim.AdamW: shoal.optim.AdamW,
+    torch.optim.SGD: shoal.optim.SGD,
+}
+
+
+def torch_optimizer(
+    config: Config, client: ClientOptimizer, parameters: Parameters
+) -> torch.optim.Optimizer | None:
+    """What one process would train with."""
+    if client is None:
+        return _from_config(config, parameters)
+    optimizer = client(list(parameters)) if callable(client) else client
+    if isinstance(optimizer, ShardedOptimizer) or not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(
+            f"shoal: optimizer is a {type(optimizer).__module__}.{type(optimizer).__name__}. Give "
+            "a plain torch optimizer, such as torch.optim.AdamW; the engine shards it."
+        )
+    return optimizer
+
+
+def _from_config(config: Config, parameters: Parameters) -> torch.optim.Optimizer | None:
+    if not (choice := config.choice("optimizer")):
+        return None
+    kind, params = choice
+    if kind in ("Adam", "AdamW"):
+        kind = "AdamW" if params.pop("adam_w_mode", True) else kind
+        if not params.pop("torch_adam", False):
+            params.setdefault("weight_decay", 0.0)
+    try:
+        optimizer: torch.optim.Optimizer = getattr(torch.optim, kind)(list(parameters), **params)
+    except (TypeError, ValueError) as error:
+        raise config.error(f"cannot make the optimizer {kind}: {error}") from None
+    return optimizer
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def why_not_sharded(optimizer: torch.optim.Optimizer) -> str | None:
+    name = type(optimizer).__name__
+    if type(optimizer) not in _KERNELS or optimizer.defaults["differentiable"]:
+        return f"there is no kernel for {name}"
+    if optimizer.state:
+        return f"this {name} already has state"
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return f"this {name} has step hooks"
+    fault = next(filter(None, map(find_fault, parameters_of(optimizer))), None)
+    return fault and f"a parameter {fault}"
+
+
+def distribute(optimizer: torch.optim.Optimizer, config: Config, ranks: Ranks) -> Optimizer:
+    """The result has the same group dicts as `optimizer`, so a scheduler of either steers both."""
+    types = {parameter.dtype for parameter in parameters_of(optimizer) if parameter.requires_grad}
+    if config["torch_autocast.enabled"]:
+        types.add(config["torch_autocast.dtype"] or torch.get_autocast_dtype(ranks.device.type))
+    scale = (config["fp16.loss_scale"] or "dynamic") if torch.float16 in types else 1
+    max_norm = config["gradient_clipping"] or None
+
+    result: Optimizer
+    if why_not_sharded(optimizer):
+        result = UnshardedOptimizer(optimizer, ranks, max_norm, scales_loss=scale != 1)
+    else:
+        result = _KERNELS[type(optimizer)](
+            optimizer.param_groups,
+            max_grad_norm=max_norm,
+            process_group=ranks.group,
+            loss_scale=scale,
+        )
+        result.defaults = optimizer.defaults
+    # Otherwise a scheduler of `optimizer` warns that it is stepped before the optimizer.
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+    _set_loss_scale(result, scale, config)
+    return result
+
+
+def _set_loss_scale(optimizer: Optimizer, scale: float | str, config: Config) -> None:
+    guard = optimizer._guard
+    guard.scale_is_dynamic = scale == "dynamic"
+    if not guard.scale_is_dynamic:
+        guard.loss_scale = scale
+        return
+    guard.loss_scale = 2.0 ** config["fp16.initial_scale_power"]
+    guard.least_scale = config["fp16.min_loss_scale"]
+    guard.growth_interval = config["fp16.loss_scale_window"]
+    guard.hysteresis = config["fp16.hysteresis"]
+    guard.hysteresis_is_consecutive = config["fp16.consecutive_hysteresis"]
+    # The steps that it takes to find the scale are no sign of a fault.
+    optimizer.max_skipped_steps += round(math.log2(guard.loss_scale)) + guard.hysteresis

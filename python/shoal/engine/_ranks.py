@@ -1,0 +1,45 @@
+"""The ranks that an engine trains on."""
+
+import logging
+import os
+from typing import cast
+
+import torch
+import torch.distributed as dist
+
+from shoal._topology import node_of
+
+_log = logging.getLogger("shoal")
+
+
+class Ranks:
+    """All ranks of the default group. Making this is collective."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+        is_ours = backends.get("cpu") == "shoal"
+        #: For CPU tensors: Shoal's, even if the script has made a default group of another backend.
+        self.group = cast(
+            dist.ProcessGroup, dist.group.WORLD if is_ours else dist.new_group(backend="shoal")
+        )
+        nodes = [node_of(rank, self.group) for rank in range(self.size)]
+        self.span_nodes = len(set(nodes)) > 1
+        before = nodes[: self.rank].count(nodes[self.rank])
+        self.local_rank = int(os.environ.get("LOCAL_RANK", before))
+
+        self.device, self.device_group = torch.device("cpu"), self.group
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator is not None and accelerator.type in backends:
+            self.device = torch.device(accelerator.type, self.local_rank)
+            self.device_group = cast(dist.ProcessGroup, dist.group.WORLD)
+            torch.accelerator.set_device_index(self.device)
+
+    def notice(self, text: str) -> None:
+        if self.rank == 0:
+            _log.warning("shoal: %s", text)
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Gives all ranks rank 0's values."""
+        group = self.group if tensor.is_cpu else self.device_group
+        dist.broadcast(tensor.detach(), group=group, group_src=0)

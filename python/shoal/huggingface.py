@@ -1,0 +1,208 @@
+"""Transformers' Trainer on Shoal's engine."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+
+from shoal import checkpoint
+from shoal._init import init
+from shoal.engine import Engine
+from shoal.engine._config import ACCUMULATION, MICRO, TOTAL, Config, read_config
+from shoal.engine._document import Source
+from shoal.engine._initialize import start_engine
+from shoal.engine._schedules import scheduler_from
+
+# The subfolder of each of the Trainer's checkpoints that holds the engine's.
+_TAG = "shoal"
+
+
+class Trainer(transformers.Trainer):
+    """`transformers.Trainer` with sharded training, as a DeepSpeed config describes it.
+
+    ds_config: a file or a dict. Its "auto" values come from the TrainingArguments, and its other
+        values must agree with them. With none, the TrainingArguments alone apply, at stage 2.
+    weights: as for `shoal.initialize`.
+    """
+
+    def __init__(
+        self,
+        *arguments: Any,
+        ds_config: Source | None = None,
+        weights: str | Path | None = None,
+        **named: Any,
+    ) -> None:
+        init()
+        self.engine: Engine | None = None
+        self._source = {"zero_optimization": {"stage": 2}} if ds_config is None else ds_config
+        self._weights = weights
+        super().__init__(*arguments, **named)
+        args = self.args
+        refused = {
+            "deepspeed; pass the config to the Trainer as ds_config=": self.is_deepspeed_enabled,
+            "fsdp; stage 3 shards the weights": self.is_fsdp_enabled,
+            "auto_find_batch_size": args.auto_find_batch_size,
+            "save_on_each_node": args.save_on_each_node,
+            "torch_compile; compile the model with model.compile()": args.torch_compile,
+        }
+        for option in (option for option, is_set in refused.items() if is_set):
+            raise ValueError(f"shoal: this Trainer does not take the argument {option}")
+        if args.world_size != dist.get_world_size():
+            raise ValueError(
+                f"shoal: the TrainingArguments count {args.world_size} ranks, and there are "
+                f"{dist.get_world_size()}. Call shoal.init() before making them."
+            )
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """The engine places it, and may have to shard or fill it first."""
+
+    def _read_config(self, steps: int) -> Config:
+        args = self.args
+        micro, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
+        always = {
+            TOTAL: micro * accumulation * args.world_size,
+            MICRO: micro,
+            ACCUMULATION: accumulation,
+            "gradient_clipping": args.max_grad_norm or 0.0,
+            "fp16.enabled": args.fp16 or args.fp16_full_eval,
+            "bf16.enabled": args.bf16 or args.bf16_full_eval,
+        }
+        binding = {
+            **always,
+            "optimizer.params.lr": args.learning_rate,
+            "optimizer.params.betas": (args.adam_beta1, args.adam_beta2),
+            "optimizer.params.eps": args.adam_epsilon,
+            "optimizer.params.weight_decay": args.weight_decay,
+            "scheduler.params.warmup_max_lr": args.learning_rate,
+            "scheduler.params.warmup_num_steps": max(args.get_warmup_steps(steps), 1),
+            "scheduler.params.total_num_steps": steps,
+        }
+        config = read_config(
+            self._source,
+            args.world_size,
+            auto={**binding, "scheduler.params.warmup_min_lr": 0},
+            defaults=always,
+            replaced=["optimizer"] * (self.optimizer is not None),
+        )
+        if differences := [
+            f'"{key}" is {config[key]}, and they give {value}'
+            for key, value in binding.items()
+            if config.values.get(key, value) != value
+        ]:
+            raise config.error(
+                f'it disagrees with the TrainingArguments: {"; ".join(differences)}. Write "auto" '
+                "to take theirs."
+            )
+        return config
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        if self.engine is None or self.engine.module is not self.model:
+            assert self.model is not None
+            config = self._read_config(max(self.state.max_steps, 1))
+            own = None if config.choice("optimizer") else super().create_optimizer()
+            trained = [p for p in self.model.parameters() if p.requires_grad]
+            self.engine = start_engine(config, self.model, own, trained, self._weights)
+            self.optimizer = _EngineOptimizer(self.engine)
+            # The Trainer has divided the loss by the accumulation steps already.
+            self.accelerator.backward = functools.partial(self.engine.backward, scale_wrt_gas=False)
+        assert self.optimizer is not None
+        return self.optimizer
+
+    def create_scheduler(
+        self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None
+    ) -> Any:
+        assert self.engine is not None and self.engine.optimizer is not None
+        if self.lr_scheduler is None:
+            self.lr_scheduler = scheduler_from(self.engine._config, self.engine.optimizer)
+        scheduler = super().create_scheduler(num_training_steps, self.engine.optimizer)
+        self.engine.lr_scheduler = _SavedOnly(scheduler)
+        return scheduler
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
+        if self.engine is not None and model in (self.engine, self.engine.module):
+            return self.engine  # The Trainer then leaves out DDP.
+        if self._weights is not None:
+            raise RuntimeError("shoal: weights= fills the model in train(), which must come first")
+        return super()._wrap_model(model.to(self.args.device), training, dataloader)
+
+    # The engine clips inside its update, and knows the norm only after it.
+
+    def _clip_grad_norm(self, model: nn.Module) -> None:
+        pass
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: object = None) -> None:
+        pass
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self.engine and (norm := self.engine.get_global_grad_norm()):
+            logs["grad_norm"] = norm
+        super().log(logs, start_time)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        self._whole_state = self.engine.whole_state_dict() if self.engine else None
+        try:
+            super().save_model(output_dir, _internal_call)
+        finally:
+            self._whole_state = None
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, state_dict or self._whole_state)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        assert self.engine is not None
+        self.engine.save_checkpoint(output_dir, _TAG, save_latest=False)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The weights come later, with the optimizer's state."""
+        if not checkpoint.exists(Path(resume_from_checkpoint, _TAG)):
+            raise checkpoint.CheckpointError(
+                f"shoal: {resume_from_checkpoint} has no optimizer state of this Trainer's, so it "
+                "cannot be resumed. Start from its weights with from_pretrained()."
+            )
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        assert self.engine is not None and checkpoint is not None
+        self.engine.load_checkpoint(checkpoint, _TAG)
+
+    def _load_best_model(self) -> None:
+        best = self.state.best_model_checkpoint
+        assert self.engine is not None and best is not None
+        if self.args.save_only_model:
+            super()._load_best_model()
+        else:
+            self.engine.load_checkpoint(best, _TAG, load_module_only=True)
+
+
+class _EngineOptimizer(torch.optim.Optimizer):
+    """What the Trainer and Accelerate take for the optimizer."""
+
+    _is_accelerate_prepared = True
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.step_was_skipped = False
+        engine.set_gradient_accumulation_boundary(True)  # The Trainer steps only at boundaries.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_engine"].optimizer, name)
+
+    def step(self) -> None:  # type: ignore[override]
+        self._engine.step()
+        self.step_was_skipped = not self._engine.was_step_applied()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._engine.zero_grad()
+
+
+class _SavedOnly:
+    """A scheduler that the engine saves and the Trainer steps, since it may need a metric."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.state_dict, self.load_state_dict = scheduler.state_dict, scheduler.load_state_dict
+
+    def step(self) -> None:
+        pass
