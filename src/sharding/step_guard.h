@@ -22,13 +22,13 @@ struct StepGuard {
   }
 
   bool scale_is_dynamic = false;
+  double loss_scale = 1;
   double least_scale = 1;
   std::int64_t growth_interval = 2000;
   // The scale halves from this many overflows on, counted since it last grew or else in a row.
   std::int64_t hysteresis = 1;
   bool hysteresis_is_consecutive = false;
 
-  double loss_scale = 1;
   std::int64_t overflows = 0;
   std::int64_t skipped = 0;
   std::int64_t skipped_in_a_row = 0;

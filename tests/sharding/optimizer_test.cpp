@@ -155,5 +155,15 @@ TEST(StepGuard, HalvesOnOverflowAndDoublesAfterAGoodRun) {
   EXPECT_EQ(guard.loss_scale, 8);
 }
 
+TEST(StepGuard, HysteresisForgivesOverflowsUntilTheScaleGrowsOrAStepIsGood) {
+  for (const bool consecutive : {false, true}) {
+    sharding::StepGuard guard{true, 8, 3, 100, 2, consecutive};
+    for (const bool is_finite : {false, true, false}) guard.record(is_finite);
+    EXPECT_EQ(guard.loss_scale, consecutive ? 8 : 4);
+    for (int i = 0; i < 3; ++i) guard.record(false);
+    EXPECT_EQ(guard.loss_scale, 3);
+  }
+}
+
 }  // namespace
 }  // namespace shoal::testing
