@@ -1,0 +1,140 @@
+"""Transformers' Trainer and Accelerate on the backend, and Shoal's Trainer against the stock one."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from deepspeed_script import Model, adamw, assert_close, batch, is_split, train_alone, weights
+from ranks import nodes_of_ranks, run_ranks
+
+import shoal
+
+AUTO = {
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "fp16": {"enabled": "auto"},
+    "bf16": {"enabled": "auto"},
+    "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"},
+}
+OWN_OPTIMIZER = {
+    **AUTO,
+    "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "weight_decay"], "auto")},
+    "scheduler": {
+        "type": "WarmupDecayLR",
+        "params": dict.fromkeys(["warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto"),
+    },
+}
+
+
+def llama(seed=0):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=23, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
+    return LlamaForCausalLM(config)
+
+
+def trainer_for(kind, folder, model=None, arguments=(), **options):
+    from transformers import TrainingArguments
+
+    settings = {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "max_steps": 6,
+        "learning_rate": 0.01,
+        "warmup_steps": 2,
+        "weight_decay": 0.1,
+        "max_grad_norm": 0.5,
+        "logging_steps": 1,
+        "save_steps": 4,
+        "use_cpu": True,
+        "disable_tqdm": True,
+    }
+    args = TrainingArguments(folder, **{**settings, **dict(arguments)})
+    # An epoch ends in the middle of an accumulation.
+    data = [{"input_ids": row, "labels": row} for i in range(10) for row in batch(i, 0)]
+    return kind(model or llama(), args, train_dataset=data, eval_dataset=data, **options)
+
+
+def history(trainer):
+    logs = [log for log in trainer.state.log_history if "loss" in log]
+    return [float(log[key]) for log in logs for key in ("loss", "learning_rate", "grad_norm")]
+
+
+def with_accelerate(rank):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    model, reference = Model(seed=rank), Model()
+    prepared, optimizer = accelerator.prepare(model, adamw(model))
+    for turn in range(2):
+        accelerator.backward(prepared(batch(turn, rank)))
+        accelerator.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+    train_alone(reference, adamw(reference), 2, accumulation=1)
+    assert_close(model, reference)
+    assert accelerator.gather(torch.tensor([rank])).tolist() == [0, 1]
+
+
+def with_trainers(rank, size, folder):
+    import transformers
+
+    from shoal.huggingface import Trainer
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    shoal.init()
+    with_accelerate(rank)
+    stock = trainer_for(transformers.Trainer, folder / "stock")
+    stock.train()
+    assert dist.get_backend(stock.model_wrapped.process_group) == "shoal"
+
+    ours = trainer_for(Trainer, folder / "ours", ds_config=AUTO)
+    ours.train()
+    assert isinstance(ours.engine.optimizer, shoal.optim.AdamW)
+    assert is_split(ours.model) == (nodes_of_ranks() == [0, 1])
+    assert history(ours) == pytest.approx(history(stock), rel=1e-3)
+    assert_close(ours.model, stock.model, 1e-4)
+    assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-4)
+    ours.save_model(folder / "final")
+    dist.barrier()
+    assert_close(ours.model, transformers.AutoModelForCausalLM.from_pretrained(folder / "final"), 0)
+
+    # Built on the meta device, in bfloat16, with the config's optimizer; then resumed.
+    with shoal.engine.meta_parameters():
+        empty = llama()
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    options = {"arguments": {"bf16": True, **best}, "ds_config": OWN_OPTIMIZER}
+    whole = trainer_for(Trainer, folder / "whole", empty, weights=folder / "final", **options)
+    whole.train()
+    assert history(whole)[1::3] == pytest.approx([0, 0, 0.01, 0.01, 0.0075, 0.005])
+    assert history(whole)[0] < history(ours)[0] and whole.model.dtype == torch.bfloat16
+    resumed = trainer_for(Trainer, folder / "resumed", llama(seed=1), **options)
+    resumed.train(str(folder / "whole" / "checkpoint-4"))
+    assert history(resumed) == history(whole)
+    torch.testing.assert_close(weights(resumed.model), weights(whole.model), rtol=0, atol=0)
+
+    half = trainer_for(Trainer, folder / "half", arguments={"fp16": True})
+    half.train()
+    assert half.engine.optimizer.loss_scale > 1 and half.model.dtype == torch.float16
+
+    with pytest.raises(shoal.checkpoint.CheckpointError, match="cannot be resumed"):
+        trainer_for(Trainer, folder / "other").train(str(folder / "stock" / "checkpoint-4"))
+    with pytest.raises(shoal.engine.ConfigError, match=r'"gradient_clipping" is 1.0, .* give 0.5'):
+        trainer_for(Trainer, folder / "other", ds_config={"gradient_clipping": 1}).train()
+
+
+def on_each_layout(rank, size, folder):
+    """Ranks forked from here need not import Transformers again."""
+    from transformers import LlamaForCausalLM, Trainer  # noqa: F401
+
+    for nodes in [0, 0], [0, 1]:
+        run_ranks(with_trainers, 2, nodes=nodes, folder=folder / str(nodes[1]))
+
+
+def test_trainers_and_accelerate(tmp_path):
+    run_ranks(on_each_layout, 1, backend=None, limit=300, folder=tmp_path)
