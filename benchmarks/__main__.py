@@ -13,7 +13,7 @@ from benchmarks.network import slow_link, two_hosts
 from benchmarks.plan import BUILD, SUITES, Plan
 from benchmarks.report import Targets
 from benchmarks.training import memory as training_memory
-from benchmarks.training import step, update
+from benchmarks.training import engine, step, update
 from benchmarks.training.options import TrainingOptions, add_training_options
 from shoal._command import list_of, one_of, positive_float, run_command
 from shoal._launch import usable_cores
@@ -31,6 +31,7 @@ _SECTIONS = {
     "training-memory": training_memory.run,
     "update": update.run,
     "checkpoint": checkpoint.run,
+    **engine.SECTIONS,
     "network-mpi": two_hosts.run_against_mpi,
     "network-torch": two_hosts.run_through_torch,
     "slow-link-mpi": slow_link.run_against_mpi,

@@ -2,16 +2,16 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from benchmarks.plan import Plan
 from benchmarks.report import Targets, print_table
-from benchmarks.training.models import Recipe, gpt2, small_tensors
+from benchmarks.training.models import Model, Recipe, gpt2, small_tensors
 from benchmarks.training.options import PEERS
 from benchmarks.training.timing import median_seconds
-from benchmarks.training.trainers import TRAINERS, keep_freed_memory
+from benchmarks.training.trainers import TRAINERS, Trainer, keep_freed_memory
 from shoal._command import CommandError
 from shoal._launch import Place, launch
 
@@ -30,15 +30,15 @@ keeps. A table's contenders alternate in the same processes, and their losses ag
 """
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     trainer: str
     kept: bool
 
 
-_OURS = _Entry("shoal", kept=True)
-_ALONE = _Entry("alone", kept=True)
+_OURS = Entry("shoal", kept=True)
+_ALONE = Entry("alone", kept=True)
 
-_Times = dict[_Entry, float]
+_Times = dict[Entry, float]
 
 
 def run_gpt2(plan: Plan, targets: Targets) -> None:
@@ -47,8 +47,8 @@ def run_gpt2(plan: Plan, targets: Targets) -> None:
     print(_INTRODUCTION)
     for backend in options.backends:
         trainers = ["alone", "shoal", *options.peers] if backend == "gloo" else options.peers
-        entries = [_Entry(name, kept) for name in trainers for kept in (False, True)]
-        times = _measure(recipe, list(dict.fromkeys([*entries, _OURS])), backend, options.rounds)
+        entries = [Entry(name, kept) for name in trainers for kept in (False, True)]
+        times = measure(recipe, list(dict.fromkeys([*entries, _OURS])), backend, options.rounds)
         print(f"### Peers on {_BACKEND_NAMES[backend]}\n")
         _print(times)
         if backend == "gloo":
@@ -73,23 +73,28 @@ def run_small_tensors(plan: Plan, targets: Targets) -> None:
 
 
 def run_kept(recipe: Recipe, peers: list[str], rounds: int, place: Place | None = None) -> None:
-    entries = [_ALONE, _OURS, *(_Entry(peer, kept=True) for peer in peers)]
-    _print(_measure(recipe, entries, "gloo", rounds, place))
+    entries = [_ALONE, _OURS, *(Entry(peer, kept=True) for peer in peers)]
+    _print(measure(recipe, entries, "gloo", rounds, place))
 
 
-def _measure(
-    recipe: Recipe, entries: list[_Entry], backend: str, rounds: int, place: Place | None = None
+def measure(
+    recipe: Recipe,
+    entries: list[Entry],
+    backend: str,
+    rounds: int,
+    place: Place | None = None,
+    makers: Mapping[str, Callable[[Model], Trainer]] = TRAINERS,
 ) -> _Times:
     def work() -> Iterator[tuple[_Times, dict[str, list[float]]]]:
         model = recipe()
         losses: dict[str, list[float]] = {entry.trainer: [] for entry in entries}
-        trainers = {name: TRAINERS[name](copy.deepcopy(model)) for name in losses}
+        trainers = {name: makers[name](copy.deepcopy(model)) for name in losses}
         del model
 
         def step(name: str) -> None:
             losses[name].append(trainers[name].step(len(losses[name])))
 
-        def prepare(entry: _Entry) -> None:
+        def prepare(entry: Entry) -> None:
             keep_freed_memory(entry.kept)
             # A first step makes the state, and turning the setting off empties what was kept.
             if not losses[entry.trainer] or (entry.kept and not all(e.kept for e in entries)):
@@ -100,10 +105,10 @@ def _measure(
 
     with launch(work, 2, backend, place) as results:
         ((times, losses),) = results
-    for name in losses.keys() & PEERS.keys():
+    for name in losses.keys() - {"alone"}:
         for number, pair in enumerate(zip(losses["shoal"], losses[name], strict=False)):
             if not math.isclose(*pair, rel_tol=_LOSS_TOLERANCE):
-                raise CommandError(f"Shoal and {PEERS[name]} have losses {pair} at step {number}")
+                raise CommandError(f"Shoal and {name} have losses {pair} at step {number}")
     return times
 
 
@@ -112,7 +117,7 @@ def _print(times: _Times) -> None:
     heads = ["kept" if kept else "default allocator" for kept in settings]
     rows = []
     for name, title in _NAMES.items():
-        seconds = [times.get(_Entry(name, kept)) for kept in settings]
+        seconds = [times.get(Entry(name, kept)) for kept in settings]
         if any(seconds):
             figures = [f"{each:.3f}" if each else "" for each in seconds]
             ratios = [f"{each / times[_OURS]:.2f}x" if each else "" for each in seconds]
@@ -122,11 +127,11 @@ def _print(times: _Times) -> None:
 
 def _judge(times: _Times, targets: Targets) -> None:
     for peer, least in _LEAST_SPEEDUPS.items():
-        if seconds := times.get(_Entry(peer, kept=False)):
+        if seconds := times.get(Entry(peer, kept=False)):
             ratio = seconds / times[_OURS]
             what = f"a step over {PEERS[peer]} on Gloo"
             targets.add(what, f"{least}x", f"{ratio:.2f}x", ratio >= least)
     for kept, setting in [(True, "both keeping freed memory"), (False, "neither keeping it")]:
-        ratio = times[_Entry("shoal", kept)] / times[_Entry("alone", kept)]
+        ratio = times[Entry("shoal", kept)] / times[Entry("alone", kept)]
         what = f"a step against forward and backward alone, {setting}"
         targets.add(what, f"at most {_MOST_OVERHEAD}x", f"{ratio:.2f}x", ratio <= _MOST_OVERHEAD)

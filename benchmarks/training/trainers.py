@@ -72,16 +72,19 @@ def _fsdp2(model: Model) -> Trainer:
     return _with_optimizer(model, _fused_adamw(model))
 
 
-def _zero2(model: Model) -> Trainer:
+def with_engine(library: Any, stage: int, model: Model) -> Trainer:
+    """`library` is the module deepspeed or shoal."""
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0,
-        "zero_optimization": {"stage": 2},
+        "zero_optimization": {"stage": stage},
     }
-    engine, *_ = start_deepspeed().initialize(
-        model=model, optimizer=_fused_adamw(model), config=config
-    )
+    engine, *_ = library.initialize(model=model, optimizer=_fused_adamw(model), config=config)
     return Trainer(engine, engine.backward, engine.step)
+
+
+def _zero2(model: Model) -> Trainer:
+    return with_engine(start_deepspeed(), 2, model)
 
 
 # The peers use the default group.

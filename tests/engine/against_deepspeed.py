@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 
 import pytest
 import torch
@@ -72,6 +73,7 @@ def script(deepspeed, config_file):
 
 
 def run_cases(rank, size, library, folder, names):
+    multiprocessing.set_start_method("fork", force=True)  # For DeepSpeed's loader.
     deepspeed = start_deepspeed() if library == "deepspeed" else __import__(library)
     return {name: script(deepspeed, folder / f"{name}.json") for name in names}
 

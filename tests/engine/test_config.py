@@ -49,7 +49,7 @@ def with_keys(**keys):
         CLEAN.encode("utf-16"),
         CLEAN.replace("16,", "16, // für zwei").encode("latin-1"),
         "/* mine */\n" + CLEAN.replace("2,", "2, # two").replace("1}\n", "1,},\n"),
-        CLEAN.replace("16", "1.6e1").replace("0.00001", "1e-5").replace(": 1}", ": 1.0}"),
+        CLEAN.replace("16,", "1.6e1,").replace("0.00001", "1e-5").replace(": 1}", ": 1.0}"),
         CLEAN.replace('"bf16"', '"bfloat16"').replace('{"stage": 1}', "true"),
         CLEAN.replace("{\n", '{"_comment": "a", "_comment": "b", "comment 2": {}, "fp16": null,\n'),
         CLEAN.replace("Adam", "adam").replace('"', "'"),
@@ -91,7 +91,7 @@ def test_a_file_as_it_is_saved_or_typed_means_what_the_clean_one_does(read, cont
 )
 def test_a_fault_is_named_with_its_place(read, old, new, message):
     with pytest.raises(ConfigError, match=message) as caught:
-        read(CLEAN.replace(old, new))
+        read(CLEAN.replace(old, new, 1))
     assert "ds.json" in str(caught.value)
 
 

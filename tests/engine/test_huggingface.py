@@ -86,7 +86,9 @@ def with_trainers(rank, size, folder):
 
     from shoal.huggingface import Trainer
 
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    # As torchrun sets them.
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="localhost")
+    os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     shoal.init()
     with_accelerate(rank)
     stock = trainer_for(transformers.Trainer, folder / "stock")
