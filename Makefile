@@ -14,7 +14,7 @@ CLANG_FORMAT = $$(command -v clang-format-14 || echo clang-format)
 CXX_FILES = $(shell find include src bindings tests benchmarks -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test lint format test-cpp test-asan test-tsan test-python test-torch-suite \
-	test-network test-rdma test-deepspeed bench build-tests
+	test-deepspeed test-float8 test-network test-rdma bench build-tests
 # The builds are parallel inside, and several targets share build/python.
 .NOTPARALLEL:
 
@@ -73,6 +73,10 @@ test-rdma: | system-base system-gtest system-rdma
 test-deepspeed: build .venv/installed-test .venv/installed-bench | system-hosts
 	.venv/bin/pytest tests/engine/against_deepspeed.py $(ARGS)
 	$(if $(CONFIGS),.venv/bin/python tests/engine/real_configs.py "$(CONFIGS)")
+
+# Every float32 through each float8 type, against torch and ml_dtypes.
+test-float8: build .venv/installed-test
+	.venv/bin/python tests/float8/oracles.py $(ARGS)
 
 test-torch-suite: build .venv/installed-test
 	.venv/bin/python tests/torch_suite/run.py $(ARGS)

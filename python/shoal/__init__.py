@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shoal import checkpoint, engine, optim
+    from shoal import checkpoint, engine, float8, optim
     from shoal._init import init
     from shoal._memory import empty
     from shoal._topology import node_of, traffic, transport_to
@@ -18,6 +18,7 @@ __all__ = [
     "empty",
     "engine",
     "export_model",
+    "float8",
     "init",
     "init_distributed",
     "initialize",
@@ -46,7 +47,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("checkpoint", "engine", "huggingface", "optim"):
+    if name in ("checkpoint", "engine", "float8", "huggingface", "optim"):
         return importlib.import_module(f"shoal.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")
