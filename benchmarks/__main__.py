@@ -14,8 +14,8 @@ from benchmarks.hosts import HostError
 from benchmarks.network import slow_link, two_hosts
 from benchmarks.plan import BUILD, SUITES, Plan
 from benchmarks.report import Targets
-from benchmarks.training import memory as training_memory
 from benchmarks.training import engine, step, update
+from benchmarks.training import memory as training_memory
 from benchmarks.training.options import TrainingOptions, add_training_options
 from shoal._command import list_of, one_of, positive_float, run_command
 from shoal._launch import usable_cores

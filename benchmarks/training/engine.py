@@ -63,7 +63,10 @@ def _on_two_hosts(plan: Plan, targets: Targets) -> None:
 
 def _overhead(plan: Plan, targets: Targets) -> None:
     options = plan.training
-    makers: dict[str, Any] = {"shoal": partial(with_engine, shoal, 2), "optimizer": TRAINERS["shoal"]}
+    makers: dict[str, Any] = {
+        "shoal": partial(with_engine, shoal, 2),
+        "optimizer": TRAINERS["shoal"],
+    }
     # Short steps get more rounds, and show a fixed cost that a long step's noise would hide.
     cases = {
         "50 layers of width 32": (small_tensors(shrink=True), 300),

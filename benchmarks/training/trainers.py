@@ -57,7 +57,9 @@ def _alone(model: Model) -> Trainer:
 
 
 def _shoal(model: Model, **options: Any) -> Trainer:
-    optimizer = shoal.optim.AdamW(model.parameters(), process_group=new_group("shoal"), **ADAMW, **options)
+    optimizer = shoal.optim.AdamW(
+        model.parameters(), process_group=new_group("shoal"), **ADAMW, **options
+    )
     return _with_optimizer(model, optimizer)
 
 
@@ -96,6 +98,14 @@ def _zero2(model: Model) -> Trainer:
 
 
 # The peers use the default group.
-TRAINERS: dict[str, Callable[[Model], Trainer]] = {"alone": _alone, "shoal": _shoal,
-"shoal-state-float8": partial(_shoal, state="float8"), "shoal-wire-bfloat16": partial(_shoal, wire="bfloat16"), "shoal-wire-float8": partial(_shoal, wire="float8"),
-"ddp": _ddp, "ddp-hook": _ddp_with_hook, "fsdp2": _fsdp2, "zero2": _zero2}
+TRAINERS: dict[str, Callable[[Model], Trainer]] = {
+    "alone": _alone,
+    "shoal": _shoal,
+    "shoal-state-float8": partial(_shoal, state="float8"),
+    "shoal-wire-bfloat16": partial(_shoal, wire="bfloat16"),
+    "shoal-wire-float8": partial(_shoal, wire="float8"),
+    "ddp": _ddp,
+    "ddp-hook": _ddp_with_hook,
+    "fsdp2": _fsdp2,
+    "zero2": _zero2,
+}

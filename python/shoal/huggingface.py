@@ -15,6 +15,7 @@ from shoal.engine import Engine
 from shoal.engine._config import ACCUMULATION, MICRO, TOTAL, Config, read_config
 from shoal.engine._document import Source
 from shoal.engine._initialize import start_engine
+from shoal.engine._pretrained import Pretrained
 from shoal.engine._schedules import scheduler_from
 
 # The subfolder of each of the Trainer's checkpoints that holds the engine's.
@@ -40,6 +41,7 @@ class Trainer(transformers.Trainer):
         self.engine: Engine | None = None
         self._source = {"zero_optimization": {"stage": 2}} if ds_config is None else ds_config
         self._weights = weights
+        self._whole_state: dict[str, Any] | None = None
         super().__init__(*arguments, **named)
         args = self.args
         refused = {
@@ -118,9 +120,11 @@ class Trainer(transformers.Trainer):
         assert self.engine is not None and self.engine.optimizer is not None
         if self.lr_scheduler is None:
             self.lr_scheduler = scheduler_from(self.engine._config, self.engine.optimizer)
-        scheduler = super().create_scheduler(num_training_steps, self.engine.optimizer)
-        self.engine.lr_scheduler = _SavedOnly(scheduler)
-        return scheduler
+            self._created_lr_scheduler = True  # So that another train() starts it anew.
+        self.engine.lr_scheduler = super().create_scheduler(
+            num_training_steps, self.engine.optimizer
+        )
+        return self.engine.lr_scheduler
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         if self.engine is not None and model in (self.engine, self.engine.module):
@@ -171,10 +175,12 @@ class Trainer(transformers.Trainer):
     def _load_best_model(self) -> None:
         best = self.state.best_model_checkpoint
         assert self.engine is not None and best is not None
-        if self.args.save_only_model:
-            super()._load_best_model()
-        else:
+        if not self.args.save_only_model:
             self.engine.load_checkpoint(best, _TAG, load_module_only=True)
+        elif self.engine._setup.is_split:
+            Pretrained(Path(best), self.engine.module, self.engine._ranks).fill(parameters=True)
+        else:
+            super()._load_best_model()
 
 
 class _EngineOptimizer(torch.optim.Optimizer):
@@ -186,6 +192,7 @@ class _EngineOptimizer(torch.optim.Optimizer):
         self._engine = engine
         self.step_was_skipped = False
         engine.set_gradient_accumulation_boundary(True)  # The Trainer steps only at boundaries.
+        engine._steps_scheduler = False  # The Trainer does, since it may need a metric.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_engine"].optimizer, name)
@@ -196,13 +203,3 @@ class _EngineOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._engine.zero_grad()
-
-
-class _SavedOnly:
-    """A scheduler that the engine saves and the Trainer steps, since it may need a metric."""
-
-    def __init__(self, scheduler: Any) -> None:
-        self.state_dict, self.load_state_dict = scheduler.state_dict, scheduler.load_state_dict
-
-    def step(self) -> None:
-        pass

@@ -31,7 +31,10 @@ _SGD = {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9}}
 # Each config, and how far the losses may be apart.
 CASES = {
     **{
-        f"stage{stage}-{kind}": (config_for(stage, 3, scheduler={"type": kind, "params": params}), 1e-5)
+        f"stage{stage}-{kind}": (
+            config_for(stage, 3, scheduler={"type": kind, "params": params}),
+            1e-5,
+        )
         for stage in range(4)
         for kind, params in SCHEDULES.items()
     },

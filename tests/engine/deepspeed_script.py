@@ -16,7 +16,11 @@ _VOCABULARY = 23
 class Block(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 9), nn.Linear(9, width)
+        self.norm, self.up, self.down = (
+            nn.LayerNorm(width),
+            nn.Linear(width, 9),
+            nn.Linear(9, width),
+        )
 
     def forward(self, x):
         return x + self.down(self.up(self.norm(x)).tanh())

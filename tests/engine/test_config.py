@@ -67,7 +67,11 @@ def test_a_file_as_it_is_saved_or_typed_means_what_the_clean_one_does(read, cont
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("0.5,", '0.5,\n  "gradient_clipping": 1,', r':5:24: "gradient_clipping" is given twice.*:4:'),
+        (
+            "0.5,",
+            '0.5,\n  "gradient_clipping": 1,',
+            r':5:24: "gradient_clipping" is given twice.*:4:',
+        ),
         ('"bf16":', '"bf16"', r":5:10: syntax error: Expecting ':'"),
         ("1}\n}", "1}\n", r":9:1: syntax error: the file ends too soon"),
         ("1}\n}", "1}\n} /* ", "syntax error: a comment or string is not closed"),
@@ -137,7 +141,17 @@ def test_damaged_files_are_read_or_refused_but_never_crash(read):
 def test_any_key_with_a_value_of_any_type_is_read_or_refused():
     refusals = 0
     for section, name in _paths(KEYS):
-        for value in [[], [{}], {"enabled": []}, {"type": [1]}, "x", -1, 2**2000, float("nan"), True]:
+        for value in [
+            [],
+            [{}],
+            {"enabled": []},
+            {"type": [1]},
+            "x",
+            -1,
+            2**2000,
+            float("nan"),
+            True,
+        ]:
             for part in reversed(f"{section}{name}".split(".")):
                 value = {part: value}
             try:

@@ -5,6 +5,7 @@ import copy
 import io
 import re
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -74,7 +75,10 @@ def check_other_ways_to_accumulate():
 
 def check_the_scripts_own_optimizer_and_scheduler():
     def make(model, kind, options):
-        groups = [{"params": model.blocks.parameters(), "lr": 0.02}, {"params": [model.head.weight]}]
+        groups = [
+            {"params": model.blocks.parameters(), "lr": 0.02},
+            {"params": [model.head.weight]},
+        ]
         optimizer = kind(groups, lr=0.01, **options)
         return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
 
@@ -93,7 +97,10 @@ def check_the_scripts_own_optimizer_and_scheduler():
             with notices() as lines, warnings.catch_warnings():
                 warnings.filterwarnings("error", module="torch.optim")
                 engine, wrapped, _, same = shoal.initialize(
-                    model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config_for(stage)
+                    model=model,
+                    optimizer=optimizer,
+                    lr_scheduler=scheduler,
+                    config=config_for(stage),
                 )
                 train(engine, 3)
             assert_close(model, reference)
@@ -118,7 +125,9 @@ class Heads(nn.Module):
 def check_unused_parameters():
     for kind in (torch.optim.AdamW, torch.optim.Adamax):
         reference = Heads()
-        train_alone(reference, kind(reference.parameters(), weight_decay=0.5), 3, loss=Heads.forward)
+        train_alone(
+            reference, kind(reference.parameters(), weight_decay=0.5), 3, loss=Heads.forward
+        )
         for stage in (2, 3):
             engine = start(stage, Heads(), optimizer=lambda p, k=kind: k(p, weight_decay=0.5))
             for turn in range(6):
@@ -174,7 +183,9 @@ def check_the_loader_deals_out_each_sample_once():
     batches = [None] * engine.world_size
     dist.all_gather_object(batches, list(loader))
     assert len(loader) == 3
-    assert len({x for of_rank in batches for pair in of_rank for x in pair}) == 6 * engine.world_size
+    assert (
+        len({x for of_rank in batches for pair in of_rank for x in pair}) == 6 * engine.world_size
+    )
     assert engine.local_rank == nodes_of_ranks()[: engine.global_rank].count(
         nodes_of_ranks()[engine.global_rank]
     )
@@ -191,6 +202,38 @@ def run_checks(rank, size):
 @pytest.mark.parametrize("nodes", [[0], [0, 0, 0], [0, 1]], ids=str)
 def test_training(nodes):
     run_ranks(run_checks, len(nodes), nodes=nodes)
+
+
+@on_ranks(2, nodes=[0, 1])
+def test_what_crosses_the_network(rank, size):
+    def run(stage, *keys):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 300))
+        zero = {"stage": stage, **{f"zero_quantized_{key}": True for key in keys}}
+        sgd = {"type": "SGD", "params": {"lr": 0.1}}
+        engine = start(stage, model, zero_optimization=zero, optimizer=sgd)
+        first, before = weights(model)["0.weight"], shoal.traffic()["bytes_sent"]
+        with mock.patch.object(
+            engine.optimizer, "no_sync", wraps=engine.optimizer.no_sync
+        ) as defer:
+            for turn in range(4):
+                engine.backward(
+                    engine(torch.arange(300.0).mul(turn + rank + 1).sin()).square().sum()
+                )
+                engine.step()
+        assert defer.call_count == (2 if stage < 2 else 0)
+        return shoal.traffic()["bytes_sent"] - before, weights(model)["0.weight"] - first
+
+    exact_bytes, exact = run(3)
+    for stage, keys, share_of_bytes in [
+        (1, ["weights"], None),
+        (2, ["gradients"], None),
+        (3, ["gradients"], 0.8),
+        (3, ["gradients", "weights"], 0.3),
+    ]:
+        sent, change = run(stage, *keys)
+        assert 1e-3 < (change - exact).norm() / exact.norm() < 0.1
+        assert not share_of_bytes or sent < share_of_bytes * exact_bytes
 
 
 @on_ranks(2, nodes=[0, 1])
@@ -217,7 +260,7 @@ def test_a_node_has_one_copy_even_if_the_script_asks_for_gloo(rank, size):
     train_alone(reference, adamw(reference), 2)
     assert_close(model, reference)
 
-    with pytest.raises(shoal.engine.ConfigError, match='"gradient_clipping" differs .* rank 1'):
+    with pytest.raises(shoal.engine.ConfigError, match=r'"gradient_clipping" differs .* rank 1'):
         start(1, gradient_clipping=rank)
 
     sparse, reference = (nn.Embedding(23, 2, sparse=True, _weight=torch.ones(23, 2)) for _ in "ab")

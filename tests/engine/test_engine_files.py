@@ -49,7 +49,10 @@ def save_each(rank, size, folder):
 
         assert engine.save_16bit_model(folder)
         engine.save_16bit_model(folder, "model.safetensors")
-        for state in torch.load(folder / "pytorch_model.bin"), load_file(folder / "model.safetensors"):
+        for state in (
+            torch.load(folder / "pytorch_model.bin"),
+            load_file(folder / "model.safetensors"),
+        ):
             torch.testing.assert_close(state, weights(engine.module), rtol=0, atol=0)
         engine.save_16bit_model(folder, "trained.bin", exclude_frozen_parameters=True)
         assert state.keys() - torch.load(folder / "trained.bin").keys() == {"blocks.0.down.bias"}
@@ -72,7 +75,9 @@ def resume_each(rank, size, folder, results, stages):
 def test_checkpoints_move_between_stages_and_layouts(tmp_path):
     results = run_ranks(save_each, 2, nodes=[0, 1], folder=tmp_path)[0]
     for nodes, stages in [([0, 0], [1, 3]), ([0, 1], [2, 3]), ([0, 1, 2], [3])]:
-        run_ranks(resume_each, len(nodes), nodes=nodes, folder=tmp_path, results=results, stages=stages)
+        run_ranks(
+            resume_each, len(nodes), nodes=nodes, folder=tmp_path, results=results, stages=stages
+        )
 
 
 @on_ranks(2)
@@ -94,7 +99,11 @@ def test_tags_and_partial_loads(rank, size, tmp_path):
     ]:
         fresh = start(3, seed=1)
         assert fresh.load_checkpoint(tmp_path, **options)[1] == {"loss": 0.5}
-        assert (fresh.global_steps, fresh.get_lr(), set(fresh.optimizer._steps)) == (steps, rate, {0})
+        assert (fresh.global_steps, fresh.get_lr(), set(fresh.optimizer._steps)) == (
+            steps,
+            rate,
+            {0},
+        )
         torch.testing.assert_close(weights(fresh.module), at_100[0])
         train(fresh, 1)
     fresh.load_checkpoint(tmp_path, "best one")

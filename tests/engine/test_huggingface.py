@@ -1,4 +1,4 @@
-"""Transformers' Trainer and Accelerate on the backend, and Shoal's Trainer against the stock one."""
+"""The stock Trainer and Accelerate on the backend, and Shoal's Trainer against them."""
 
 import os
 
@@ -21,7 +21,10 @@ AUTO = {
 }
 OWN_OPTIMIZER = {
     **AUTO,
-    "optimizer": {"type": "AdamW", "params": dict.fromkeys(["lr", "betas", "weight_decay"], "auto")},
+    "optimizer": {
+        "type": "AdamW",
+        "params": dict.fromkeys(["lr", "betas", "weight_decay"], "auto"),
+    },
     "scheduler": {
         "type": "WarmupDecayLR",
         "params": dict.fromkeys(["warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto"),
@@ -120,8 +123,11 @@ def with_trainers(rank, size, folder):
     assert history(resumed) == history(whole)
     torch.testing.assert_close(weights(resumed.model), weights(whole.model), rtol=0, atol=0)
 
-    half = trainer_for(Trainer, folder / "half", arguments={"fp16": True})
+    worst = {**best, "greater_is_better": True, "save_steps": 2, "save_only_model": True}
+    half = trainer_for(Trainer, folder / "half", arguments={"fp16": True, **worst}, ds_config=AUTO)
     half.train()
+    first = transformers.AutoModelForCausalLM.from_pretrained(folder / "half" / "checkpoint-2")
+    assert_close(half.model, first, 0)
     assert half.engine.optimizer.loss_scale > 1 and half.model.dtype == torch.float16
 
     with pytest.raises(shoal.checkpoint.CheckpointError, match="cannot be resumed"):

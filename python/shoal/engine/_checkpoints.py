@@ -57,7 +57,9 @@ class Checkpoints:
         else:
             team.first(save)
         if as_latest:
-            team.first(lambda: _folder.replace(folder / _LATEST, lambda draft: draft.write_text(tag)))
+            team.first(
+                lambda: _folder.replace(folder / _LATEST, lambda draft: draft.write_text(tag))
+            )
 
     def find(self, folder: Path, tag: str | None) -> Path | None:
         """The checkpoint of a tag, or else the latest, if there is one."""
@@ -110,7 +112,9 @@ class Checkpoints:
             else:
                 torch.save(values, draft)
 
-        Team(self._ranks.group, f"save the model {path}").first(lambda: _folder.replace(path, write))
+        Team(self._ranks.group, f"save the model {path}").first(
+            lambda: _folder.replace(path, write)
+        )
 
 
 def _one_of(tags: list[str]) -> str:

@@ -10,6 +10,8 @@ from shoal.engine._document import ConfigError, Document, Source
 TOTAL = "train_batch_size"
 MICRO = "train_micro_batch_size_per_gpu"
 ACCUMULATION = "gradient_accumulation_steps"
+FLOAT8_GRADIENTS = "zero_optimization.zero_quantized_gradients"
+FLOAT8_WEIGHTS = "zero_optimization.zero_quantized_weights"
 
 _DEFAULTS = {
     "gradient_clipping": 1.0,
@@ -30,8 +32,8 @@ _DEFAULTS = {
     "torch_autocast.enabled": False,
     "torch_autocast.dtype": None,
     "zero_optimization.stage": 0,
-    "zero_optimization.zero_quantized_gradients": False,
-    "zero_optimization.zero_quantized_weights": False,
+    FLOAT8_GRADIENTS: False,
+    FLOAT8_WEIGHTS: False,
 }
 
 # An "auto" batch size follows from these others.
@@ -56,6 +58,10 @@ class Config:
 
     def __getitem__(self, key: str) -> Any:
         return self.values[key]
+
+    @property
+    def asks_for_float8(self) -> bool:
+        return bool(self[FLOAT8_GRADIENTS] or self[FLOAT8_WEIGHTS])
 
     def choice(self, section: str) -> Choice | None:
         prefix = f"{section}.params."

@@ -45,6 +45,7 @@ class Engine(nn.Module):
         self._checkpoints = _checkpoints.Checkpoints(ranks, setup.model, setup.optimizer)
         self._progress = Progress(config, ranks)
         self._window = _Window()
+        self._steps_scheduler = True
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -97,7 +98,7 @@ class Engine(nn.Module):
         if self.is_gradient_accumulation_boundary():
             with self._progress.timing("step"):
                 window.was_applied = self._update(optimizer)
-            if window.was_applied and self.lr_scheduler is not None:
+            if window.was_applied and self._steps_scheduler and self.lr_scheduler is not None:
                 self.lr_scheduler.step(**(lr_kwargs or {}))
             self.global_steps += 1
             self.global_samples += self._config[TOTAL]
@@ -110,7 +111,7 @@ class Engine(nn.Module):
         self._setup.prepare_step()
         if not self._window.has_backward and self._config[ACCUMULATION] > 1:
             # The script calls loss.backward() itself, and DeepSpeed would have divided that too.
-            for parameter in self._setup.parameters:
+            for parameter in optimizer._parameters:
                 if parameter.grad is not None:
                     parameter.grad.div_(self._config[ACCUMULATION])
         skipped = optimizer.skipped_steps
@@ -120,7 +121,8 @@ class Engine(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._window.has_backward = False
-        for parameter in self._setup.parameters:
+        trained = self.optimizer._parameters if self.optimizer else []
+        for parameter in (*trained, *self._setup.others):
             parameter.grad = None
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -247,7 +249,7 @@ class Engine(nn.Module):
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-        """Returns the path and the client state, or two Nones if no tag is given or is the latest.
+        """Returns the path and the client state, or Nones if there is no tag and no "latest".
 
         The model must be the saved one, whatever `load_module_strict` says.
         """

@@ -94,7 +94,9 @@ def initialize(
     init()
     own = {"optimizer": optimizer, "scheduler": lr_scheduler}
     replaced = [section for section, value in own.items() if value is not None]
-    read = read_config(sources[0], dist.get_world_size(), auto=auto, replaced=replaced, strict=strict)
+    read = read_config(
+        sources[0], dist.get_world_size(), auto=auto, replaced=replaced, strict=strict
+    )
     engine = start_engine(read, model, optimizer, model_parameters, weights)
 
     if engine.optimizer is not None and lr_scheduler is None:

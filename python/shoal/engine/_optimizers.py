@@ -87,6 +87,7 @@ def distribute(optimizer: torch.optim.Optimizer, config: Config, ranks: Ranks) -
             max_grad_norm=max_norm,
             process_group=ranks.group,
             loss_scale=scale,
+            wire="float8" if config.asks_for_float8 else None,
         )
         result.defaults = optimizer.defaults
     # Otherwise a scheduler of `optimizer` warns that it is stepped before the optimizer.

@@ -38,8 +38,3 @@ class Ranks:
     def notice(self, text: str) -> None:
         if self.rank == 0:
             _log.warning("shoal: %s", text)
-
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        """Gives all ranks rank 0's values."""
-        group = self.group if tensor.is_cpu else self.device_group
-        dist.broadcast(tensor.detach(), group=group, group_src=0)

@@ -53,10 +53,12 @@ class _Schedule:
         return math.log(done + 1, self.warmup_num_steps)
 
 
-def _for_each_group(optimizer: torch.optim.Optimizer, rates: Rates | None, name: str) -> list[float]:
+def _for_each_group(
+    optimizer: torch.optim.Optimizer, rates: Rates | None, name: str
+) -> list[float]:
     groups = optimizer.param_groups
     if rates is None:
-        return [float(group["lr"]) for group in groups]
+        return [float(group.setdefault("initial_lr", group["lr"])) for group in groups]
     if not isinstance(rates, Sequence):
         return [float(rates)] * len(groups)
     if len(rates) != len(groups):

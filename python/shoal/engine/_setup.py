@@ -1,8 +1,10 @@
 """Gives a model the precision, the place and the optimizer that its config asks for."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import shoal.optim
@@ -14,7 +16,7 @@ from shoal.engine._pretrained import Pretrained, meta_tensors
 from shoal.engine._ranks import Ranks
 from shoal.engine._split_model import SplitModel
 from shoal.engine._unsharded import replace_parameters
-from shoal.optim._parameters import describe, find_fault
+from shoal.optim._parameters import find_fault
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -47,68 +49,63 @@ class Setup:
             config, client, model.parameters() if parameters is None else parameters
         )
         trained = _optimizers.parameters_of(plain) if plain else []
-        _check_owned(trained, model)
+        if trained and set(trained).isdisjoint(model.parameters()):
+            raise ValueError("shoal: the optimizer has none of the model's parameters")
 
         is_stage_3 = config["zero_optimization.stage"] == 3 and ranks.size > 1
-        shares_weights = ranks.device.type == "cpu" and not ranks.span_nodes
-        if is_stage_3 and not shares_weights:
-            self._shard_weights(plain, pretrained)
+        if is_stage_3 and (ranks.span_nodes or ranks.device.type != "cpu"):
+            own = dict.fromkeys(model.parameters())
+            self._broadcast([*([] if pretrained else own), *(p for p in trained if p not in own)])
+            self._split = SplitModel(model, config, ranks)
+            if pretrained:
+                pretrained.fill(parameters=True)
+            if plain:
+                replace_parameters(plain, self._split.replacements)
+                trained = _optimizers.parameters_of(plain)
         else:
             if pretrained:
                 pretrained.fill(parameters=ranks.rank == 0)
             model.to(ranks.device)
-            self._unify_weights(plain, share_frozen=is_stage_3)
 
-        #: All whose gradients a step uses up.
-        self.parameters: list[torch.Tensor] = list(model.parameters())
+        given = set(trained)
+        #: The model's parameters that the optimizer does not have.
+        self.others = [parameter for parameter in model.parameters() if parameter not in given]
+        if not self._split:
+            self._unify(self.others, share_frozen=is_stage_3)
         if plain:
-            self.parameters = list(
-                dict.fromkeys([*self.parameters, *_optimizers.parameters_of(plain)])
-            )
-            self._tell_what_is_not_sharded(plain)
+            if reason := _optimizers.why_not_sharded(plain):
+                self._broadcast([] if self._split else trained)
+                self._tell_what_is_not_sharded(reason, config)
             self.optimizer = _optimizers.distribute(plain, config, ranks)
 
-    def _shard_weights(
-        self, plain: torch.optim.Optimizer | None, pretrained: Pretrained | None
-    ) -> None:
-        own = dict.fromkeys(self.model.parameters())
-        others = [p for p in _optimizers.parameters_of(plain) if p not in own] if plain else []
-        for parameter in others if pretrained else [*own, *others]:
-            self._ranks.broadcast(parameter)
-        self._split = SplitModel(self.model, self._ranks)
-        if pretrained:
-            pretrained.fill(parameters=True)
-        if plain:
-            replace_parameters(plain, self._split.replacements)
+    def _broadcast(self, parameters: Iterable[torch.Tensor]) -> None:
+        for parameter in parameters:
+            group = self._ranks.group if parameter.is_cpu else self._ranks.device_group
+            dist.broadcast(parameter.detach(), group=group, group_src=0)
 
-    def _unify_weights(self, plain: torch.optim.Optimizer | None, share_frozen: bool) -> None:
-        """A sharded optimizer sees to the parameters that it is given, and this to the rest."""
-        trained = _optimizers.parameters_of(plain) if plain else []
-        given = set(trained) if plain and not _optimizers.why_not_sharded(plain) else set()
-        rest = [p for p in dict.fromkeys([*self.model.parameters(), *trained]) if p not in given]
-        unshareable = set(trained)
-        frozen = [
-            p for p in rest if not (p.requires_grad or p in unshareable or find_fault(p))
-        ] * share_frozen
+    def _unify(self, parameters: list[nn.Parameter], share_frozen: bool) -> None:
+        frozen = dict.fromkeys(
+            p for p in parameters if share_frozen and not p.requires_grad and not find_fault(p)
+        )
+        self._broadcast(parameter for parameter in parameters if parameter not in frozen)
         if frozen:
             # It never has a gradient, and is here to keep one copy of them for the node.
-            self._frozen = shoal.optim.SGD(
-                frozen, lr=0, loss_scale=1, process_group=self._ranks.group
-            )
-        shared = set(frozen)
-        for parameter in rest:
-            if parameter not in shared:
-                self._ranks.broadcast(parameter)
+            group = self._ranks.group
+            self._frozen = shoal.optim.SGD(list(frozen), lr=0, loss_scale=1, process_group=group)
 
-    def _tell_what_is_not_sharded(self, plain: torch.optim.Optimizer) -> None:
-        if self._ranks.size > 1 and (reason := _optimizers.why_not_sharded(plain)):
-            self._ranks.notice(
-                f"{reason}, so torch updates each rank's shard, and checkpoints gather the whole "
-                "optimizer state on every rank"
-                if self._split
-                else f"{reason}, so nothing is sharded: every rank keeps all of the weights, "
-                "gradients and optimizer state"
-            )
+    def _tell_what_is_not_sharded(self, reason: str, config: Config) -> None:
+        if self._split:
+            effect = "torch updates the shards, and a checkpoint gathers the state on every rank"
+        else:
+            effect = "nothing is sharded: every rank keeps all weights, gradients and state"
+        if config.asks_for_float8 and not (self._split and self._ranks.device.type == "cpu"):
+            effect += ", and the zero_quantized keys have no effect"
+        if self._ranks.size > 1:
+            self._ranks.notice(f"{reason}, so {effect}")
+
+    @property
+    def is_split(self) -> bool:
+        return self._split is not None
 
     def release(self) -> None:
         """Afterwards the model's parameters are those that the optimizer has."""
@@ -135,10 +132,3 @@ def _cast(model: nn.Module, config: Config, keep_values: bool) -> None:
             old = parameter.data
             parameter.grad = None
             parameter.data = old.to(dtype) if keep_values else torch.empty_like(old, dtype=dtype)
-
-
-def _check_owned(trained: list[torch.Tensor], model: nn.Module) -> None:
-    if trained and set(trained).isdisjoint(model.parameters()):
-        raise ValueError(
-            f"shoal: the optimizer has none of the model's parameters, but {describe(trained[0])}"
-        )

@@ -1,7 +1,8 @@
 """Stage 3 where ranks cannot share one copy of the weights: FSDP2 shards them."""
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.tensor import DTensor
 
+from shoal import float8
+from shoal.engine._config import FLOAT8_GRADIENTS, FLOAT8_WEIGHTS, Config
 from shoal.engine._ranks import Ranks
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -20,8 +23,15 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 class SplitModel:
     """Shards a model's parameters, which must be the same on all ranks. Collective."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks) -> None:
+    def __init__(self, model: nn.Module, config: Config, ranks: Ranks) -> None:
         self._group = ranks.group
+        self._all_gather: Callable[..., Any] = _fsdp_collectives.DefaultAllGather()
+        self._reduce_scatter: Callable[..., Any] = _fsdp_collectives.DefaultReduceScatter()
+        if config[FLOAT8_WEIGHTS] and ranks.device.type == "cpu":
+            self._all_gather = float8.all_gather
+        if config[FLOAT8_GRADIENTS] and ranks.device.type == "cpu":
+            # With no error feedback, which would take memory for the whole model on each node.
+            self._reduce_scatter = float8.reduce_scatter
         self._units: dict[str, Any] = {**dict(_blocks(model)), "the model": model}
         #: Whether this rank has had a gradient since the last step, for those that can have one.
         self._is_used: dict[torch.Tensor, bool] = {}
@@ -50,8 +60,9 @@ class SplitModel:
     def _configure(
         self, unit: Any, number: int, slots: dict[torch.Tensor, tuple[nn.Module, str]]
     ) -> None:
-        unit.set_custom_all_gather(_AllGather(lambda: self._agree_on(number)))
-        unit.set_custom_reduce_scatter(_ReduceScatter(lambda: self._agree_on(number)))
+        check = functools.partial(self._agree_on, number)
+        unit.set_custom_all_gather(_Collective(check, self._all_gather))
+        unit.set_custom_reduce_scatter(_Collective(check, self._reduce_scatter))
         # Ranks may use different parameters, and must still reduce the same ones.
         unit.set_reduce_scatter_unused_params(True, recurse=False)
 
@@ -94,23 +105,20 @@ class SplitModel:
         self._is_used = dict.fromkeys(self._is_used, False)
 
 
-class _Preceded:
-    """One of FSDP2's collectives, with something to do before each call."""
+class _Collective:
+    """What FSDP2 calls to gather a block's weights or to reduce its gradients."""
 
-    def __init__(self, before: Callable[[], None]) -> None:
-        self._before = before
+    def __init__(self, check: Callable[[], None], call: Callable[..., Any]) -> None:
+        self._check, self._call = check, call
 
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        self._before()
-        return super().__call__(*arguments, **named)  # type: ignore[misc]
+    def allocate(self, size: Sequence[int], **options: Any) -> torch.Tensor:
+        return torch.empty(size, **options)
 
-
-class _AllGather(_Preceded, _fsdp_collectives.DefaultAllGather):
-    pass
-
-
-class _ReduceScatter(_Preceded, _fsdp_collectives.DefaultReduceScatter):
-    pass
+    def __call__(
+        self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **options: Any
+    ) -> Any:
+        self._check()
+        return self._call(output_tensor, input_tensor, **options)
 
 
 def _uses(module: nn.Module) -> Counter[torch.Tensor]:

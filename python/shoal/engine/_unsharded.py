@@ -64,9 +64,9 @@ class UnshardedOptimizer(torch.optim.Optimizer):
         self.inner, self.max_grad_norm = inner, max_grad_norm
         self._ranks, self._scales_loss = ranks, scales_loss
         self._guard = native.StepGuard()
-        self._weights: list[torch.Tensor] = []
+        self._parameters: list[torch.Tensor] = []
         self._masters: dict[torch.Tensor, torch.Tensor] = {}
-        _loss_scale.plain_parameters[self] = self._weights
+        _loss_scale.plain_parameters[self] = self._parameters
         self._take([weight for group in inner.param_groups for weight in group["params"]])
 
     def __getattr__(self, name: str) -> Any:
@@ -77,7 +77,7 @@ class UnshardedOptimizer(torch.optim.Optimizer):
         for weight in narrow:
             weight.grad_dtype = torch.float32
             self._masters[weight] = weight.detach().float()
-        self._weights += weights
+        self._parameters += weights
         replace_parameters(self.inner, self._masters)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -103,19 +103,21 @@ class UnshardedOptimizer(torch.optim.Optimizer):
         return contextlib.nullcontext()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for weight in self._weights:
+        for weight in self._parameters:
             weight.grad = None
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         self._average()
-        gradients = [weight.grad for weight in self._weights if weight.grad is not None]
+        gradients = [weight.grad for weight in self._parameters if weight.grad is not None]
         self.grad_norm = self._norm(gradients)
         self.clip_factor = min(1.0, (self.max_grad_norm or math.inf) / (self.grad_norm + 1e-6))
         self._guard.record(math.isfinite(self.grad_norm))
         if not math.isfinite(self.grad_norm):
             is_first = self._ranks.rank == 0
-            _loss_scale.report_skip(self._guard, self.max_skipped_steps, self._scales_loss, is_first)
+            _loss_scale.report_skip(
+                self._guard, self.max_skipped_steps, self._scales_loss, is_first
+            )
             return
         for gradient in gradients if self.clip_factor < 1 else ():
             gradient.mul_(self.clip_factor)
@@ -130,7 +132,7 @@ class UnshardedOptimizer(torch.optim.Optimizer):
 
     def _average(self) -> None:
         """What a rank lacks counts as zero, and a parameter that no rank used gets no gradient."""
-        weights = [weight for weight in self._weights if not isinstance(weight, DTensor)]
+        weights = [weight for weight in self._parameters if not isinstance(weight, DTensor)]
         mine = [
             _NONE if weight.grad is None else _SPARSE if weight.grad.is_sparse else _DENSE
             for weight in weights

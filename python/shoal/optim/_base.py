@@ -282,7 +282,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
             )
         if result.skipped:
             is_first = self.process_group is None or self.process_group.rank() == 0
-            _loss_scale.report_skip(self._guard, self.max_skipped_steps, self._scales_loss, is_first)
+            _loss_scale.report_skip(
+                self._guard, self.max_skipped_steps, self._scales_loss, is_first
+            )
         return loss
 
     @property
