@@ -81,6 +81,7 @@ def test_a_file_as_it_is_saved_or_typed_means_what_the_clean_one_does(read, cont
         ("16", "true", "must be a whole number from 1 up, not true"),
         ("16", "1e999", ":2:23: this number is too large"),
         ("0.5", "-1", r':4:24: "gradient_clipping" must be a number from 0 up, not -1'),
+        ("0.00001", "null", '"optimizer.params.lr" must be a number from 0 up, not null'),
         ("0.5", "0,5", "syntax error"),
         ('"stage": 1', '"stage": 4', r':7:34: "zero_optimization.stage" must be .* 0 to 3, not 4'),
         ('{"enabled": true}', "true", r':5:11: "bf16" must be an object of keys, not true'),

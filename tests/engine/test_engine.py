@@ -210,8 +210,7 @@ def test_what_crosses_the_network(rank, size):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 300))
         zero = {"stage": stage, **{f"zero_quantized_{key}": True for key in keys}}
-        sgd = {"type": "SGD", "params": {"lr": 0.1}}
-        engine = start(stage, model, zero_optimization=zero, optimizer=sgd)
+        engine = start(stage, model, 2, lambda p: torch.optim.SGD(p, 0.1), zero_optimization=zero)
         first, before = weights(model)["0.weight"], shoal.traffic()["bytes_sent"]
         with mock.patch.object(
             engine.optimizer, "no_sync", wraps=engine.optimizer.no_sync

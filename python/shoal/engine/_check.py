@@ -2,11 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from shoal.engine._document import Document, Section, quote
-from shoal.engine._keys import KEYS, TYPES, Missing, Rule, Rules, Setting, Tuning
+from shoal.engine._keys import KEYS, NULLABLE, TYPES, Missing, Rule, Rules, Setting, Tuning
 
 _MOST_LINES = 20
 
@@ -70,7 +70,7 @@ class Check:
         given, offset = section.get("type"), section.offsets.get("type", root.offsets.get(name))
         kind = next((kind for kind in TYPES[name] if kind.lower() == str(given).lower()), None)
         if kind is None:
-            if given is None:
+            if "type" not in section:
                 self.faults.add(offset, f'"{name}" has no "type"')
             elif isinstance(given, str):
                 hint = _suggestion(given, {kind: kind for kind in TYPES[name]})
@@ -83,10 +83,11 @@ class Check:
 
     def _section(self, section: Section, rules: Rules, prefix: str) -> None:
         for name in section:
-            if name not in rules:
-                self._unknown_key(prefix + name, name, section.offsets.get(name))
-            elif section[name] is not None:
-                self._value(section, name, rules[name], prefix + name)
+            key, rule = prefix + name, rules.get(name)
+            if rule is None:
+                self._unknown_key(key, name, section.offsets.get(name))
+            elif section[name] is not None or (isinstance(rule, Setting) and key not in NULLABLE):
+                self._value(section, name, rule, key)
 
     def _unknown_key(self, key: str, name: str, offset: int | None) -> None:
         if _STRAY.search(name):
@@ -142,5 +143,5 @@ def _paths(rules: Rules, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 def _suggestion(given: str, meanings: Mapping[str, str]) -> str:
     lowered = {name.lower(): meaning for name, meaning in meanings.items()}
-    matches: Iterable[str] = difflib.get_close_matches(given[:100].lower(), lowered, 1, 0.7)
+    matches = difflib.get_close_matches(given[:100].lower(), lowered, 1, 0.7)
     return "".join(f'; did you mean "{lowered[match]}"?' for match in matches)

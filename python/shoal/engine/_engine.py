@@ -170,7 +170,7 @@ class Engine(nn.Module):
             pin_memory=self.device.type != "cpu",
             drop_last=self._config["dataloader_drop_last"],
         )
-        loader.data_sampler = data_sampler  # type: ignore[attr-defined]
+        loader.data_sampler = data_sampler
         return loader
 
     # What it has reached

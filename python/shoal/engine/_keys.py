@@ -40,11 +40,12 @@ Rules = Mapping[str, Rule]
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf
+    size: Any = abs(value) if isinstance(value, numbers.Real) else math.inf
+    return size < 1e300 and not isinstance(value, bool)
 
 
 def _is_amount(value: Any) -> bool:
-    return _is_number(value) and 0 <= value < 1e300
+    return _is_number(value) and value >= 0
 
 
 def _count(least: int, most: int | None = None) -> Setting:
@@ -126,6 +127,16 @@ _ZERO: Rules = {
         save_muon_momentum_buffer_in_memory sub_group_size use_multi_rank_bucket_allreduce
         zero_hpz_partition_size zeropp_loco_param"""
     ),
+}
+
+#: The settings for which null means the default. Elsewhere it is more likely a value left out.
+NULLABLE = {
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+    "steps_per_print",
+    "scheduler.params.warmup_max_lr",
+    "torch_autocast.dtype",
 }
 
 #: All but the "params" of the optimizer and the scheduler, which depend on their types.

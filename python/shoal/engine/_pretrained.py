@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -34,7 +34,8 @@ def meta_parameters() -> Iterator[None]:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    hook: Any = to_meta  # torch's annotation forgets that it may return a replacement.
+    with nn.modules.module.register_module_parameter_registration_hook(hook):
         yield
 
 

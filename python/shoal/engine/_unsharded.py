@@ -94,7 +94,8 @@ class UnshardedOptimizer(torch.optim.Optimizer):
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         if not self._scales_loss:
-            return loss.backward(**options)
+            loss.backward(**options)
+            return
         with _loss_scale.undoing(self.loss_scale):
             (loss * self.loss_scale).backward(**options)
 
