@@ -20,8 +20,14 @@ _MOST_OVERHEAD = 0.02
 
 _OURS = Entry("shoal", kept=True)
 _THEIRS = Entry("deepspeed", kept=False)
-_THEIRS_KEPT = Entry("deepspeed", kept=True)
 _BARE = Entry("optimizer", kept=True)
+
+_TITLES = {
+    _THEIRS: "DeepSpeed",
+    Entry("deepspeed", kept=True): "DeepSpeed, kept",
+    _OURS: "Shoal",
+    Entry("alone", kept=True): "forward and backward alone, kept",
+}
 
 _INTRODUCTION = """## The engine at stage {stage}, {where}
 
@@ -42,13 +48,14 @@ def _against_deepspeed(
     makers: dict[str, Callable[[Model], Trainer]] = {
         "shoal": partial(with_engine, shoal, stage),
         "deepspeed": lambda model: with_engine(start_deepspeed(), stage, model),
+        "alone": TRAINERS["alone"],
     }
-    recipe, entries = gpt2(1, 128, plan.training.shrink), [_THEIRS, _THEIRS_KEPT, _OURS]
-    times = measure(recipe, entries, "gloo", plan.training.rounds, place, makers)
+    recipe = gpt2(1, 128, plan.training.shrink)
+    times = measure(recipe, list(_TITLES), "gloo", plan.training.rounds, place, makers)
     print(_INTRODUCTION.format(stage=stage, where=where))
     rows = [
         [title, f"{times[entry]:.3f}", f"{times[entry] / times[_OURS]:.2f}x"]
-        for title, entry in zip(["DeepSpeed", "DeepSpeed, kept", "Shoal"], entries, strict=True)
+        for entry, title in _TITLES.items()
     ]
     print_table(["", "seconds", "/ Shoal"], rows)
     ratio = times[_THEIRS] / times[_OURS]

@@ -148,7 +148,7 @@ def fill_from(rank, size, folder):
 
     unsaved = torch.ones(1, device="meta")
     refused("meta device. Pass weights=", id, None)
-    refused("model.safetensors", id, folder / "a.safetensors" / "..." / "model.safetensors")
+    refused("absent", id, folder / "absent")
     refused('they lack "blocks', id, folder / "a.safetensors")
     refused('"head.weight" has the shape', lambda m: setattr(m, "head", nn.Linear(1, 1)))
     refused('buffers "table"', lambda m: m.register_buffer("table", unsaved, persistent=False))
@@ -157,8 +157,7 @@ def fill_from(rank, size, folder):
 @pytest.mark.parametrize("nodes", [[0, 0], [0, 1]], ids=str)
 def test_a_model_on_the_meta_device_is_filled_from_safetensors(tmp_path, nodes):
     state = Model(seed=5).state_dict()
-    del state["head.weight"]  # Transformers stores a tied weight once.
-    state["head.weight"] = state.pop("embedding.weight")
+    del state["embedding.weight"]  # A tied weight is stored under any one of its names.
     files = {name: "b.safetensors" if "blocks" in name else "a.safetensors" for name in state}
     for file in set(files.values()):
         save_file({name: state[name] for name in state if files[name] == file}, tmp_path / file)

@@ -98,7 +98,9 @@ def with_trainers(rank, size, folder):
     stock.train()
     assert dist.get_backend(stock.model_wrapped.process_group) == "shoal"
 
-    ours = trainer_for(Trainer, folder / "ours", ds_config=AUTO)
+    ours = trainer_for(
+        Trainer, folder / "ours", None, {"activation_checkpointing": True}, ds_config=AUTO
+    )
     ours.train()
     assert isinstance(ours.engine.optimizer, shoal.optim.AdamW)
     assert is_split(ours.model) == (nodes_of_ranks() == [0, 1])
@@ -109,12 +111,14 @@ def with_trainers(rank, size, folder):
     dist.barrier()
     assert_close(ours.model, transformers.AutoModelForCausalLM.from_pretrained(folder / "final"), 0)
 
-    # Built on the meta device, in bfloat16, with the config's optimizer; then resumed.
+    # Filled from a base model's names, in bfloat16, with the config's optimizer; then resumed.
+    transformers.AutoModel.from_pretrained(folder / "final").save_pretrained(folder / "base")
+    dist.barrier()
     with shoal.engine.meta_parameters():
         empty = llama()
     best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
     options = {"arguments": {"bf16": True, **best}, "ds_config": OWN_OPTIMIZER}
-    whole = trainer_for(Trainer, folder / "whole", empty, weights=folder / "final", **options)
+    whole = trainer_for(Trainer, folder / "whole", empty, weights=folder / "base", **options)
     whole.train()
     assert history(whole)[1::3] == pytest.approx([0, 0, 0.01, 0.01, 0.0075, 0.005])
     assert history(whole)[0] < history(ours)[0] and whole.model.dtype == torch.bfloat16

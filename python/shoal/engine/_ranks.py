@@ -34,6 +34,11 @@ class Ranks:
             self.device = torch.device(accelerator.type, self.local_rank)
             self.device_group = cast(dist.ProcessGroup, dist.group.WORLD)
             torch.accelerator.set_device_index(self.device)
+        elif accelerator is not None:
+            self.notice(
+                f"the engine trains on CPUs, because the default group has no backend for "
+                f'{accelerator.type}. To use it, first make a group such as "cpu:shoal,cuda:nccl".'
+            )
 
     def notice(self, text: str) -> None:
         if self.rank == 0:
