@@ -11,10 +11,11 @@ CTEST := ctest --output-on-failure --no-tests=error --test-dir
 
 # Versions of clang-format disagree, and the sources follow version 14.
 CLANG_FORMAT = $$(command -v clang-format-14 || echo clang-format)
-CXX_FILES = $(shell find include src bindings tests benchmarks -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find include src bindings tests benchmarks examples -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test lint format test-cpp test-asan test-tsan test-python test-torch-suite \
-	test-deepspeed test-float8 test-network test-rdma bench build-tests
+	test-deepspeed test-float8 \
+	test-network test-rdma test-paddle test-cluster test-kubernetes bench build-tests
 # The builds are parallel inside, and several targets share build/python.
 .NOTPARALLEL:
 
@@ -51,11 +52,11 @@ test-asan test-tsan: FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && ec
 # best alone. test-cpp runs them on all.
 test-asan test-tsan: test-%: | system-base system-gtest
 	cmake -S . -B build/$* -G Ninja -DSHOAL_BUILD_TESTS=ON -DSHOAL_SANITIZE=$(SANITIZERS) \
-		-DCMAKE_CXX_FLAGS_RELEASE="-O1 -march=native -DHWY_COMPILE_ONLY_STATIC"
+		-DCMAKE_CXX_FLAGS_RELEASE="-O1 -march=native -DHWY_COMPILE_ONLY_STATIC -w"
 	cmake --build build/$*
 	$(FIXED_ADDRESSES) $(CTEST) build/$*
 
-test-python: build-tests | system-hosts
+test-python: build-tests build/peers/openmpi/installed | system-hosts
 	.venv/bin/pytest tests $(ARGS)
 
 # The suites of one node again, with each test's ranks dealt to several.
@@ -78,6 +79,22 @@ test-deepspeed: build .venv/installed-test .venv/installed-bench | system-hosts
 test-float8: build .venv/installed-test
 	.venv/bin/python tests/float8/oracles.py $(ARGS)
 
+# A wheel that is built without torch, in an environment that has PaddlePaddle and no torch.
+test-paddle: build/peers/mpich/installed | system-hosts
+	test -d build/paddle || .venv/bin/uv venv --python .venv/bin/python build/paddle
+	SHOAL_WITHOUT_TORCH=1 .venv/bin/uv pip install --system-certs --python build/paddle/bin/python \
+		--reinstall-package shoal --group paddle .
+	build/paddle/bin/pytest tests/with_paddle $(ARGS)
+
+# The demo under each real launcher, and the manifests' commands on test hosts.
+test-cluster: build-tests $(foreach mpi,openmpi openmpi4 intelmpi,build/peers/$(mpi)/installed) \
+		| system-hosts system-slurm
+	.venv/bin/pytest tests/cluster/test_demo_launched.py tests/cluster/test_manifests_run.py $(ARGS)
+
+test-kubernetes: build .venv/installed-test build/peers/kubernetes/installed | system-hosts
+	$(if $(CRDS),,$(error CRDS must name a folder of Kubeflow's CRDs: see docs/kubernetes.md))
+	CRDS="$(CRDS)" .venv/bin/pytest tests/cluster/test_api_server.py $(ARGS)
+
 test-torch-suite: build .venv/installed-test
 	.venv/bin/python tests/torch_suite/run.py $(ARGS)
 
@@ -86,7 +103,8 @@ lint: build-tests .venv/installed-lint | system-format system-tidy
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
-	run-clang-tidy -p build/python -j $(JOBS) -quiet -extra-arg=-fno-caret-diagnostics
+	run-clang-tidy -p build/python -j $(JOBS) -quiet -extra-arg=-fno-caret-diagnostics \
+		-extra-arg=-DHWY_COMPILE_ONLY_STATIC -extra-arg=-march=native
 
 format: .venv/installed-lint | system-format
 	@$(CLANG_FORMAT) -i $(CXX_FILES)
@@ -101,10 +119,11 @@ system-gtest: PACKAGES := libgtest-dev libgmock-dev
 system-format: PACKAGES := 'clang-format-14|clang-format'
 system-tidy: PACKAGES := clang-tidy
 system-rdma: PACKAGES := qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers
+system-slurm: PACKAGES := slurmctld slurmd slurm-client
 # Only root can make test hosts, so nobody else is asked for these.
 system-hosts: PACKAGES := $(if $(filter 0,$(shell id -u)),iproute2 nftables)
-.PHONY: system-base system-gtest system-format system-tidy system-hosts system-rdma
-system-base system-gtest system-format system-tidy system-hosts system-rdma:
+.PHONY: system-base system-gtest system-format system-tidy system-hosts system-rdma system-slurm
+system-base system-gtest system-format system-tidy system-hosts system-rdma system-slurm:
 	@scripts/install_system_packages.sh $(PACKAGES)
 
 .venv/bin/pip: | system-base
@@ -122,6 +141,12 @@ system-base system-gtest system-format system-tidy system-hosts system-rdma:
 .venv/installed-test .venv/installed-lint .venv/installed-bench: \
 		.venv/installed-%: .venv/installed-base
 	$(UV_INSTALL) --compile-bytecode --group $*
+	@touch $@
+
+build/peers/openmpi4/installed: PACKAGES := openmpi=4.1
+build/peers/kubernetes/installed: PACKAGES := etcd kubernetes-server kubernetes-client
+build/peers/openmpi4/installed build/peers/kubernetes/installed:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge $(PACKAGES)
 	@touch $@
 
 build/peers/%/installed: pyproject.toml | .venv/installed-uv

@@ -7,7 +7,8 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
-from benchmarks import against_mpi, checkpoint, memory, through_torch
+from benchmarks import against_mpi, checkpoint, memory, start_up, through_torch
+from benchmarks.arrays import section as arrays
 from benchmarks.float8 import arithmetic, convergence, wire
 from benchmarks.float8 import memory as float8_memory
 from benchmarks.hosts import HostError
@@ -25,6 +26,7 @@ from shoal.bench.sizes import parse_size
 _SECTIONS = {
     "mpi": against_mpi.run,
     "torch": through_torch.run_two_ranks,
+    "arrays": arrays.run,
     "eight-ranks": through_torch.run_eight_ranks,
     "memory": memory.run,
     "step": step.run_gpt2,
@@ -40,6 +42,7 @@ _SECTIONS = {
     "float8-step": wire.run_step,
     "float8-memory": float8_memory.run,
     "float8-convergence": convergence.run,
+    "start-up": start_up.run,
     "network-mpi": two_hosts.run_against_mpi,
     "network-torch": two_hosts.run_through_torch,
     "slow-link-mpi": slow_link.run_against_mpi,
@@ -77,7 +80,16 @@ def _describe_machine() -> str:
     folders = [*sys.path, *map(str, BUILD.glob("peers/*"))]
     versions = [
         f"{name} {found.version}"
-        for name in ("shoal", "torch", "torchao", "transformers", "deepspeed", "openmpi", "mpich")
+        for name in (
+            "shoal",
+            "torch",
+            "torchao",
+            "transformers",
+            "deepspeed",
+            "openmpi",
+            "mpich",
+            "mpi4py",
+        )
         if (found := next(iter(distributions(name=name, path=folders)), None))
     ]
     return (

@@ -8,11 +8,15 @@ namespace py = pybind11;
 
 namespace shoal::core_binding {
 
+void define_arrays(py::module_& module);
 void define_doctor(py::module_& module);
+void define_launch(py::module_& module);
 
 PYBIND11_MODULE(_core, module) {
   py::register_local_exception<Error>(module, "Error", PyExc_RuntimeError);
+  define_arrays(module);
   define_doctor(module);
+  define_launch(module);
 }
 
 }  // namespace shoal::core_binding

@@ -9,10 +9,15 @@ if TYPE_CHECKING:
     from shoal._init import init
     from shoal._memory import empty
     from shoal._topology import node_of, traffic, transport_to
+    from shoal.arrays import ArgumentError, Communicator, Error, Work
     from shoal.checkpoint import export_model, load_checkpoint, save_checkpoint
     from shoal.engine import add_config_arguments, init_distributed, initialize
 
 __all__ = [
+    "ArgumentError",
+    "Communicator",
+    "Error",
+    "Work",
     "add_config_arguments",
     "checkpoint",
     "empty",
@@ -30,8 +35,9 @@ __all__ = [
     "transport_to",
 ]
 
-# These need torch, which takes seconds to import, so they load on first use.
+# Most of these need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
+    **dict.fromkeys(("ArgumentError", "Communicator", "Error", "Work"), "shoal.arrays"),
     "add_config_arguments": "shoal.engine",
     "empty": "shoal._memory",
     "export_model": "shoal.checkpoint",
@@ -56,6 +62,6 @@ def __getattr__(name: str) -> Any:
 
 
 if "torch" in sys.modules:
-    from shoal._backend import register as _register
+    from shoal._backend import register_if_built as _register
 
     _register()

@@ -64,7 +64,8 @@ def _torch(torch: Findings | None) -> str:
         return "not installed"
     gpus = [f"{name} {torch[key]}" for key, name in GPU_BUILDS.values() if torch[key]]
     build = ", ".join(gpus) or "CPU only"
-    return f"{torch['version']} ({build}); Shoal was built against {torch['shoal_built_against']}"
+    built_against = torch["shoal_built_against"] or "none"
+    return f"{torch['version']} ({build}); Shoal was built against {built_against}"
 
 
 def _near(device: Findings) -> str:
@@ -81,7 +82,8 @@ def _port(port: Findings) -> str:
 def _locked_memory(memory: Findings) -> str:
     if memory["limit_bytes"] is None:
         return "unlimited"
-    return f"{memory['limit_bytes'] // 1024} KiB" + ", lifted by CAP_IPC_LOCK" * memory["exempt"]
+    exemption = ", lifted by CAP_IPC_LOCK" if memory["exempt"] else ""
+    return f"{memory['limit_bytes'] // 1024} KiB{exemption}"
 
 
 def _gpu(gpu: Findings) -> Iterator[str]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from shoal import checkpoint
 from shoal.checkpoint import _folder
@@ -49,13 +48,10 @@ class Checkpoints:
         path = team.each(lambda: _path_of(folder, _one_of(tags)))
         if self._unsharded:
             state = {**state, _OPTIMIZER: self._unsharded.state_dict()}
-        save = functools.partial(
-            checkpoint.save_checkpoint, path, self._model, self._sharded, scheduler, state
+        group = None if self._sharded else self._ranks.group
+        checkpoint.save_checkpoint(
+            path, self._model, self._sharded, scheduler, state, process_group=group
         )
-        if self._sharded or any(isinstance(p, DTensor) for p in self._model.parameters()):
-            save()
-        else:
-            team.first(save)
         if as_latest:
             team.first(
                 lambda: _folder.replace(folder / _LATEST, lambda draft: draft.write_text(tag))

@@ -98,7 +98,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         is_number = isinstance(loss_scale, int | float) and 0 < loss_scale < math.inf
         if not is_number and loss_scale not in (None, "dynamic"):
             raise ValueError(f'shoal: loss_scale is {loss_scale!r}, not above 0 or "dynamic"')
-        if process_group == dist.GroupMember.NON_GROUP_MEMBER:
+        if process_group is not None and dist.get_rank(process_group) < 0:
             raise ValueError("shoal: this rank is not a member of process_group")
         self.max_grad_norm = max_grad_norm
         self.max_skipped_steps = max_skipped_steps
@@ -147,8 +147,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
         return bool(self._native.weights_are_shared)
 
     @property
+    def _ranks(self) -> int:
+        return 1 if self.process_group is None else self.process_group.size()
+
+    @property
     def _is_alone(self) -> bool:
-        return self.process_group is None or self.process_group.size() == 1
+        return self._ranks == 1
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -170,6 +174,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 raise ValueError(
                     f'shoal: {describe(parameter)} is float64, which state="float8" does not take'
                 )
+        meshes = [p.device_mesh.size() for p in parameters if isinstance(p, DTensor)]
+        if meshes and max(meshes) < self._ranks:
+            raise ValueError(
+                f"shoal: the DTensors are on {max(meshes)} of the optimizer's {self._ranks} ranks, "
+                "and nothing would average their gradients over the rest. Apply fully_shard too, "
+                "or pass their mesh's group as process_group."
+            )
         if overlap := _parameters.find_overlap(parameters):
             one, other = (describe(parameters[index]) for index in overlap)
             raise ValueError(
@@ -192,7 +203,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             placeholder, copies = None, 1
             if isinstance(parameter, DTensor):
                 dtensors[index] = parameter
-                copies = _parameters.copies_of(parameter)
+                meshes = max(1, self._ranks // parameter.device_mesh.size())
+                copies = _parameters.copies_of(parameter) * meshes
                 if self._scales_loss and parameter.dtype == torch.float16:
                     parameter.grad_dtype = torch.float32  # Unscaled, it would underflow.
             elif takes_gradients:
@@ -243,7 +255,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         """`loss.backward(**options)` under the loss scale. The gradients come out unscaled."""
         if not self._scales_loss:
-            return loss.backward(**options)
+            loss.backward(**options)
+            return
         self._backward_was_scaled = True
         with _loss_scale.undoing(self.loss_scale):
             (loss * self.loss_scale).backward(**options)
