@@ -14,7 +14,8 @@ CLANG_FORMAT = $$(command -v clang-format-14 || echo clang-format)
 CXX_FILES = $(shell find include src bindings tests benchmarks examples -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test lint format test-cpp test-asan test-tsan test-python test-torch-suite \
-	test-float8 test-network test-rdma test-paddle test-cluster test-kubernetes bench build-tests
+	test-deepspeed test-float8 \
+	test-network test-rdma test-paddle test-cluster test-kubernetes bench build-tests
 # The builds are parallel inside, and several targets share build/python.
 .NOTPARALLEL:
 
@@ -70,6 +71,11 @@ test-rdma: | system-base system-gtest system-rdma
 	cmake -S . -B build/rdma -G Ninja -DSHOAL_BUILD_TESTS=ON
 	cmake --build build/rdma --target collectives_test rdma_test
 	tests/rdma/guest.sh build/guest tests/rdma/suite.sh build/rdma/tests $(ARGS)
+
+# One script on DeepSpeed and on Shoal. CONFIGS=FOLDER also tries each config there.
+test-deepspeed: build .venv/installed-test .venv/installed-bench | system-hosts
+	.venv/bin/pytest tests/engine/against_deepspeed.py $(ARGS)
+	$(if $(CONFIGS),.venv/bin/python tests/engine/real_configs.py "$(CONFIGS)")
 
 # Every float32 through each float8 type, against torch and ml_dtypes.
 test-float8: build .venv/installed-test

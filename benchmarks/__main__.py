@@ -15,8 +15,8 @@ from benchmarks.hosts import HostError
 from benchmarks.network import slow_link, two_hosts
 from benchmarks.plan import BUILD, SUITES, Plan
 from benchmarks.report import Targets
+from benchmarks.training import engine, step, update
 from benchmarks.training import memory as training_memory
-from benchmarks.training import step, update
 from benchmarks.training.options import TrainingOptions, add_training_options
 from shoal._command import list_of, one_of, positive_float, run_command
 from shoal._launch import usable_cores
@@ -35,6 +35,7 @@ _SECTIONS = {
     "training-memory": training_memory.run,
     "update": update.run,
     "checkpoint": checkpoint.run,
+    **engine.SECTIONS,
     "float8-casts": arithmetic.run_casts,
     "float8-layer": arithmetic.run_layer,
     "float8-collectives": wire.run_collectives,

@@ -5,23 +5,28 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shoal import checkpoint, float8, optim
+    from shoal import checkpoint, engine, float8, optim
     from shoal._init import init
     from shoal._memory import empty
     from shoal._topology import node_of, traffic, transport_to
     from shoal.arrays import ArgumentError, Communicator, Error, Work
     from shoal.checkpoint import export_model, load_checkpoint, save_checkpoint
+    from shoal.engine import add_config_arguments, init_distributed, initialize
 
 __all__ = [
     "ArgumentError",
     "Communicator",
     "Error",
     "Work",
+    "add_config_arguments",
     "checkpoint",
     "empty",
+    "engine",
     "export_model",
     "float8",
     "init",
+    "init_distributed",
+    "initialize",
     "load_checkpoint",
     "node_of",
     "optim",
@@ -33,9 +38,12 @@ __all__ = [
 # Most of these need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
     **dict.fromkeys(("ArgumentError", "Communicator", "Error", "Work"), "shoal.arrays"),
+    "add_config_arguments": "shoal.engine",
     "empty": "shoal._memory",
     "export_model": "shoal.checkpoint",
     "init": "shoal._init",
+    "init_distributed": "shoal.engine",
+    "initialize": "shoal.engine",
     "load_checkpoint": "shoal.checkpoint",
     "node_of": "shoal._topology",
     "save_checkpoint": "shoal.checkpoint",
@@ -45,7 +53,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("checkpoint", "float8", "optim"):
+    if name in ("checkpoint", "engine", "float8", "huggingface", "optim"):
         return importlib.import_module(f"shoal.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")

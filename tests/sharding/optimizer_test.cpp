@@ -149,10 +149,20 @@ TEST(StepGuard, HalvesOnOverflowAndDoublesAfterAGoodRun) {
   sharding::StepGuard guard{true, 8};
   guard.record(false);
   EXPECT_EQ(guard.loss_scale, 4);
-  for (int i = 1; i < sharding::StepGuard::growth_interval; ++i) guard.record(true);
+  for (int i = 1; i < guard.growth_interval; ++i) guard.record(true);
   EXPECT_EQ(guard.loss_scale, 4);
   guard.record(true);
   EXPECT_EQ(guard.loss_scale, 8);
+}
+
+TEST(StepGuard, HysteresisForgivesOverflowsUntilTheScaleGrowsOrAStepIsGood) {
+  for (const bool consecutive : {false, true}) {
+    sharding::StepGuard guard{true, 8, 3, 100, 2, consecutive};
+    for (const bool is_finite : {false, true, false}) guard.record(is_finite);
+    EXPECT_EQ(guard.loss_scale, consecutive ? 8 : 4);
+    for (int i = 0; i < 3; ++i) guard.record(false);
+    EXPECT_EQ(guard.loss_scale, 3);
+  }
 }
 
 }  // namespace
