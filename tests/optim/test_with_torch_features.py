@@ -69,9 +69,9 @@ def test_non_finite_shard_skips_the_step_everywhere(rank, size):
 
 
 @on("shared-2")
-def test_fsdp_refuses_a_loss_scale(rank, size):
-    with pytest.raises(ValueError, match="DTensor"):
-        Twins(prepare=sharding(size), loss_scale=2)
+def test_fsdp_with_a_loss_scale(rank, size):
+    twins = Twins(prepare=sharding(size, layers=[0, 2]), loss_scale=64)
+    twins.train(run=twins.optimizer.backward)
 
 
 @pytest.mark.parametrize("wrap_first", [False, True])
