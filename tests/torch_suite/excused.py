@@ -12,8 +12,6 @@ class Excuse(NamedTuple):
 GLOO_WORDING = Excuse("asserts Gloo's wording of a timeout", 'does not match "shoal: timed out')
 
 EXCUSED = {
-    "test_barrier_timeout_full_group": GLOO_WORDING,
-    "test_barrier_timeout_group": GLOO_WORDING,
     "test_monitored_barrier_failure_order": GLOO_WORDING,
     "test_monitored_barrier_gloo": GLOO_WORDING,
     "test_monitored_barrier_gloo_rank_0_timeout": GLOO_WORDING,
