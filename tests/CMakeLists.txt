@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
 # One program per folder.
-foreach(layer host kernels transport collectives sharding doctor rdma)
+foreach(layer host kernels transport collectives sharding inference doctor rdma)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   add_executable(${layer}_test ${sources})
   target_include_directories(${layer}_test PRIVATE ${PROJECT_SOURCE_DIR}/src .)

@@ -31,6 +31,7 @@ void without_gil(const std::function<void()>& body) {
   body();
 }
 
+void define_inference(py::module_& module);
 void define_optimizer(py::module_& module);
 void define_wire(py::module_& module);
 
@@ -42,6 +43,7 @@ PYBIND11_MODULE(_torch, module) {
   pass_lazy_views_to_backend();
   define_wire(module);
   define_optimizer(module);
+  define_inference(module);
 
   // In a job with a device_id, new_group makes this call on the ranks that it leaves out, if the
   // backend supports splitting. Our groups form without them.

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from shoal._memory import empty
     from shoal._topology import node_of, traffic, transport_to
     from shoal.checkpoint import export_model, load_checkpoint, save_checkpoint
+    from shoal.inference._init import init_inference
 
 __all__ = [
     "checkpoint",
@@ -17,6 +18,7 @@ __all__ = [
     "export_model",
     "float8",
     "init",
+    "init_inference",
     "load_checkpoint",
     "node_of",
     "optim",
@@ -30,6 +32,7 @@ _HOMES = {
     "empty": "shoal._memory",
     "export_model": "shoal.checkpoint",
     "init": "shoal._init",
+    "init_inference": "shoal.inference._init",
     "load_checkpoint": "shoal.checkpoint",
     "node_of": "shoal._topology",
     "save_checkpoint": "shoal.checkpoint",

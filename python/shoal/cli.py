@@ -7,6 +7,7 @@ from importlib.metadata import version
 from shoal._command import run_command
 from shoal.bench import command as bench
 from shoal.doctor import command as doctor
+from shoal.inference import command as generate
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,6 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     doctor.add_options(doctor_parser)
     doctor_parser.set_defaults(run=doctor.run)
+
+    generate_parser = commands.add_parser(
+        "generate", help="stream text from a language model", description=generate.DESCRIPTION
+    )
+    generate.add_options(generate_parser)
+    generate_parser.set_defaults(run=generate.run)
 
     options = parser.parse_args(argv)
     return run_command(lambda: options.run(options))

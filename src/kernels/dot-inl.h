@@ -27,30 +27,30 @@ HWY_INLINE hn::Vec<D> broadcast(D d, const std::byte* from) {
   return hn::Set(d, lane);
 }
 
-HWY_INLINE hn::Vec<Floats> as_floats(hn::Vec<Floats> v) {
+HWY_INLINE Floats to_floats(Floats v) {
   return v;
 }
 
-HWY_INLINE hn::Vec<Floats> as_floats(hn::Vec<Words> v) {
-  return hn::ConvertTo(Floats(), v);
+HWY_INLINE Floats to_floats(Ints v) {
+  return hn::ConvertTo(FloatTag(), v);
 }
 
 // Shifts both signed halves of each word.
 template <int Bits>
-HWY_INLINE hn::Vec<Words> shift_halves_right(hn::Vec<Words> v) {
+HWY_INLINE Ints shift_halves_right(Ints v) {
 #if HWY_TARGET == HWY_SCALAR
   const auto low = hn::ShiftRight<16 + Bits>(hn::ShiftLeft<16>(v));
-  const auto low_half = hn::Set(Words(), 0xffff);
+  const auto low_half = ints(0xffff);
   return hn::Or(hn::AndNot(low_half, hn::ShiftRight<Bits>(v)), hn::And(low_half, low));
 #else
-  const hn::Repartition<std::int16_t, Words> halves;
-  return hn::BitCast(Words(), hn::ShiftRight<Bits>(hn::BitCast(halves, v)));
+  const hn::Repartition<std::int16_t, IntTag> halves;
+  return hn::BitCast(IntTag(), hn::ShiftRight<Bits>(hn::BitCast(halves, v)));
 #endif
 }
 
 struct FloatDot {
-  using Operand = Floats;
-  using Sum = Floats;
+  using Operand = FloatTag;
+  using Sum = FloatTag;
 
   static HWY_INLINE hn::Vec<Sum> add(hn::Vec<Sum> sum, hn::Vec<Operand> a, hn::Vec<Operand> b) {
     return hn::MulAdd(a, b, sum);
@@ -58,8 +58,8 @@ struct FloatDot {
 };
 
 struct Int16Dot {
-  using Operand = Words;
-  using Sum = Words;
+  using Operand = IntTag;
+  using Sum = IntTag;
 
   static HWY_INLINE hn::Vec<Sum> add(hn::Vec<Sum> sum, hn::Vec<Operand> a, hn::Vec<Operand> b) {
 #if HWY_TARGET == HWY_SCALAR
@@ -68,7 +68,7 @@ struct Int16Dot {
     };
     return hn::Set(Sum(), sum.raw + product(a.raw, b.raw) + product(a.raw >> 16, b.raw >> 16));
 #else
-    const hn::Repartition<std::int16_t, Words> halves;
+    const hn::Repartition<std::int16_t, IntTag> halves;
     auto rest = hn::Zero(Sum());
     const auto some = hn::ReorderWidenMulAccumulate(Sum(), hn::BitCast(halves, a),
                                                     hn::BitCast(halves, b), hn::Zero(Sum()), rest);
@@ -79,8 +79,8 @@ struct Int16Dot {
 
 #if SHOAL_HAS_WIDE_DOTS
 struct BFloat16Dot {
-  using Operand = Words;
-  using Sum = Floats;
+  using Operand = IntTag;
+  using Sum = FloatTag;
 
   static bool is_supported() { return __builtin_cpu_supports("avx512bf16"); }
 
@@ -92,8 +92,8 @@ struct BFloat16Dot {
 };
 
 struct FusedInt16Dot {
-  using Operand = Words;
-  using Sum = Words;
+  using Operand = IntTag;
+  using Sum = IntTag;
 
   static bool is_supported() { return __builtin_cpu_supports("avx512vnni"); }
 

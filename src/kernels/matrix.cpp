@@ -58,34 +58,34 @@ void read_block(const StridedFloats& source, std::size_t first, std::size_t rows
   }
   for (std::size_t column = 0; column < block_columns; ++column) {
     for (std::size_t row = 0; row < strip_rows; row += lanes) {
-      hn::StoreU(Format::load(Floats(), turned[column][row]), Floats(), &block[column][row]);
+      hn::StoreU(Format::load(FloatTag(), turned[column][row]), FloatTag(), &block[column][row]);
     }
   }
 }
 
 // The least bfloat16 that is no smaller, and has a finite reciprocal.
-HWY_INLINE hn::Vec<Floats> as_scale(hn::Vec<Floats> least) {
-  const Words i32;
-  const auto bits = hn::BitCast(i32, hn::Max(least, hn::Set(Floats(), 0x1p-100f)));
-  return hn::BitCast(Floats(), hn::And(hn::Add(bits, hn::Set(i32, 0xffff)), hn::Set(i32, ~0xffff)));
+HWY_INLINE Floats as_scale(Floats least) {
+  const IntTag i32;
+  const auto bits = hn::BitCast(i32, hn::Max(least, floats(0x1p-100f)));
+  return as_floats(hn::And(hn::Add(bits, hn::Set(i32, 0xffff)), hn::Set(i32, ~0xffff)));
 }
 
 struct Int8Codes {
-  static hn::Vec<Floats> scale(const Block&, std::size_t /*row*/, hn::Vec<Floats> largest) {
-    return as_scale(hn::Div(largest, hn::Set(Floats(), 127)));
+  static Floats scale(const Block&, std::size_t /*row*/, Floats largest) {
+    return as_scale(hn::Div(largest, floats(127)));
   }
 
-  static HWY_INLINE hn::Vec<Words> encode(hn::Vec<Floats> v) {
-    return hn::And(hn::NearestInt(v), hn::Set(Words(), 0xff));
+  static HWY_INLINE Ints encode(Floats v) {
+    return hn::And(hn::NearestInt(v), ints(0xff));
   }
 };
 
 struct Float8Codes {
   // Doubling a scale leaves the errors as they were, but within an octave they vary, and the best
   // of several scales has little more than half the squared error of the first.
-  static hn::Vec<Floats> scale(const Block& block, std::size_t row, hn::Vec<Floats> largest) {
+  static Floats scale(const Block& block, std::size_t row, Floats largest) {
     constexpr int tries = 16;
-    const Floats d;
+    const FloatTag d;
     auto best = hn::Zero(d);
     auto least_error = hn::Set(d, std::numeric_limits<float>::infinity());
     for (int attempt = 0; attempt < tries; ++attempt) {
@@ -107,24 +107,24 @@ struct Float8Codes {
 
   // Values under a 14,000th of their block's largest become zero. Products then widen a code by
   // moving its bits, which would turn a subnormal code into a subnormal float.
-  static HWY_INLINE hn::Vec<Words> encode(hn::Vec<Floats> v) {
-    const Floats d;
+  static HWY_INLINE Ints encode(Floats v) {
+    const FloatTag d;
     const auto normal = hn::IfThenZeroElse(hn::Lt(hn::Abs(v), hn::Set(d, 0x1p-6f)), v);
-    return FLOAT8_ENCODE(normal);
+    return encode_finite(float8::e4m3fn, normal);
   }
 
  private:
-  static HWY_INLINE hn::Vec<Floats> with_three_bits(hn::Vec<Floats> v) {
+  static HWY_INLINE Floats with_three_bits(Floats v) {
     constexpr int dropped = 23 - 3;
-    const hn::RebindToUnsigned<Floats> u32;
+    const hn::RebindToUnsigned<FloatTag> u32;
     const auto rounded = round_at<dropped>(u32, hn::BitCast(u32, v));
-    return hn::BitCast(Floats(), hn::And(rounded, hn::Set(u32, ~0U << dropped)));
+    return as_floats(hn::And(rounded, hn::Set(u32, ~0U << dropped)));
   }
 };
 
 template <class Codes>
 bool quantize(const Block& block, std::byte* to) {
-  const Floats d;
+  const FloatTag d;
   for (std::size_t row = 0; row < strip_rows; row += lanes) {
     auto largest = hn::Zero(d);
     for (const auto& column : block) {
@@ -136,12 +136,12 @@ bool quantize(const Block& block, std::byte* to) {
     const auto inverse = hn::Div(hn::Set(d, 1), scale);
     BFloat16::store(d, scale, to + scales_offset + row * BFloat16::size);
     for (std::size_t column = 0; column < block_columns; column += 4) {
-      auto word = hn::Zero(Words());
+      auto word = hn::Zero(IntTag());
       for (const std::size_t next : {3, 1, 2, 0}) {
         const auto code = Codes::encode(hn::Mul(hn::LoadU(d, &block[column + next][row]), inverse));
         word = hn::Or(hn::ShiftLeft<8>(word), code);
       }
-      store_bits(Words(), word, to + offset_in_block(WeightType::int8, row, column));
+      store_bits(IntTag(), word, to + offset_in_block(WeightType::int8, row, column));
     }
   }
   return true;
@@ -150,7 +150,7 @@ bool quantize(const Block& block, std::byte* to) {
 bool write_block(const Block& block, WeightType type, std::byte* to) {
   if (type == WeightType::int8) return quantize<Int8Codes>(block, to);
   if (type == WeightType::float8) return quantize<Float8Codes>(block, to);
-  const Floats d;
+  const FloatTag d;
   for (std::size_t column = 0; column < block_columns; ++column) {
     for (std::size_t row = 0; row < strip_rows; row += lanes) {
       const auto v = hn::LoadU(d, &block[column][row]);
@@ -190,8 +190,10 @@ HWY_INLINE float value_at(const PackedMatrix& matrix, std::size_t row, std::size
   if (matrix.type == WeightType::bfloat16) return hn::GetLane(BFloat16::load(One(), at));
   const std::byte* scales = matrix.block(row / strip_rows, column / block_columns) + scales_offset;
   const float scale = hn::GetLane(BFloat16::load(One(), scales + row % strip_rows * 2));
-  if (matrix.type == WeightType::float8) return scale * hn::GetLane(FLOAT8_DECODE(One(), at));
-  return scale * static_cast<float>(static_cast<std::int8_t>(*at));
+  if (matrix.type == WeightType::int8) {
+    return scale * static_cast<float>(static_cast<std::int8_t>(*at));
+  }
+  return scale * float8::decode(float8::e4m3fn, static_cast<std::uint8_t>(*at));
 }
 
 void read_row(const PackedMatrix& matrix, std::size_t row, float* values) {
@@ -210,7 +212,7 @@ HWY_INLINE void scatter(const float* values, std::size_t count, const Address& a
     std::byte narrow[run][Format::size];
     std::copy_n(values + first, length, wide);
     for (std::size_t at = 0; at < run; at += lanes) {
-      Format::store(Floats(), hn::LoadU(Floats(), wide + at), narrow[at]);
+      Format::store(FloatTag(), hn::LoadU(FloatTag(), wide + at), narrow[at]);
     }
     for (std::size_t at = 0; at < length; ++at) {
       std::memcpy(address(first + at), narrow[at], Format::size);

@@ -15,7 +15,6 @@
 #include <hwy/highway.h>
 
 #include "kernels/dot-inl.h"
-#include "kernels/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
@@ -54,9 +53,9 @@ struct PlainWeights {
   static constexpr WeightType type = Type;
   static constexpr std::size_t steps = word_bytes / Format::size;
 
-  static HWY_INLINE hn::Vec<Floats> operand(const std::byte* group, std::size_t row,
+  static HWY_INLINE Floats operand(const std::byte* group, std::size_t row,
                                             std::size_t step) {
-    return Format::load(Floats(), group + (step * strip_rows + row) * Format::size);
+    return Format::load(FloatTag(), group + (step * strip_rows + row) * Format::size);
   }
 };
 
@@ -66,14 +65,14 @@ struct BFloat16Weights {
   static constexpr WeightType type = WeightType::bfloat16;
   static constexpr std::size_t steps = 1;
 
-  static HWY_INLINE hn::Vec<Words> operand(const std::byte* group, std::size_t row, std::size_t) {
-    return load_bits(Words(), group + row * word_bytes);
+  static HWY_INLINE Ints operand(const std::byte* group, std::size_t row, std::size_t) {
+    return load_bits(IntTag(), group + row * word_bytes);
   }
 };
 
 // The high bytes of the halves of each word, or for step 0 the low bytes moved up.
-HWY_INLINE hn::Vec<Words> bytes_on_top(const std::byte* group, std::size_t row, std::size_t step) {
-  const auto words = load_bits(Words(), group + row * word_bytes);
+HWY_INLINE Ints bytes_on_top(const std::byte* group, std::size_t row, std::size_t step) {
+  const auto words = load_bits(IntTag(), group + row * word_bytes);
   return step == 0 ? hn::ShiftLeft<8>(words) : words;
 }
 
@@ -88,9 +87,9 @@ struct Float8Weights {
   static constexpr WeightType type = WeightType::float8;
   static constexpr std::size_t steps = 2;
 
-  static HWY_INLINE hn::Vec<Words> operand(const std::byte* group, std::size_t row,
+  static HWY_INLINE Ints operand(const std::byte* group, std::size_t row,
                                            std::size_t step) {
-    const auto mask = hn::Set(Words(), static_cast<std::int32_t>(0x87f087f0));
+    const auto mask = ints(static_cast<std::int32_t>(0x87f087f0));
     return hn::And(shift_halves_right<4>(bytes_on_top(group, row, step)), mask);
   }
 };
@@ -101,7 +100,7 @@ struct Int8Weights {
   static constexpr WeightType type = WeightType::int8;
   static constexpr std::size_t steps = 2;
 
-  static HWY_INLINE hn::Vec<Words> operand(const std::byte* group, std::size_t row,
+  static HWY_INLINE Ints operand(const std::byte* group, std::size_t row,
                                            std::size_t step) {
     return shift_halves_right<8>(bytes_on_top(group, row, step));
   }
@@ -114,11 +113,11 @@ struct Unpaired {
   static constexpr WeightType type = Paired::type;
   static constexpr std::size_t steps = 2 * Paired::steps;
 
-  static HWY_INLINE hn::Vec<Floats> operand(const std::byte* group, std::size_t row,
+  static HWY_INLINE Floats operand(const std::byte* group, std::size_t row,
                                             std::size_t step) {
     const auto pairs = Paired::operand(group, row, step / 2);
-    return hn::BitCast(Floats(), step % 2 == 0 ? hn::ShiftLeft<16>(pairs)
-                                               : hn::And(pairs, hn::Set(Words(), ~0xffff)));
+    return as_floats(step % 2 == 0 ? hn::ShiftLeft<16>(pairs)
+                                               : hn::And(pairs, ints(~0xffff)));
   }
 };
 
@@ -141,7 +140,7 @@ HWY_NOINLINE void run_tile(const Tile& tile, Sums& totals) {
   constexpr std::size_t groups = block_columns * weight_bytes(Weights::type) / word_bytes;
   constexpr std::size_t token_bytes = groups * Weights::steps * word_bytes;
   constexpr std::size_t vectors = Height == 1 && lanes > 1 ? strip_rows / lanes : 2;
-  const Floats d;
+  const FloatTag d;
 
   for (std::size_t first = 0; first < strip_rows; first += vectors * lanes) {
     const std::byte* group = tile.weights;
@@ -188,7 +187,7 @@ HWY_NOINLINE void run_tile(const Tile& tile, Sums& totals) {
 #pragma GCC unroll 24
         for (std::size_t sum = 0; sum < Height * vectors; ++sum) {
           const auto scale = BFloat16::load(d, group + (first + sum % vectors * lanes) * 2);
-          const auto total = hn::MulAdd(as_floats(sums[sum]), scale, hn::Load(d, total_of(sum)));
+          const auto total = hn::MulAdd(to_floats(sums[sum]), scale, hn::Load(d, total_of(sum)));
           hn::Store(total, d, total_of(sum));
           sums[sum] = hn::Zero(typename Dot::Sum());
         }
@@ -267,7 +266,7 @@ struct Layout {
 
 // NaN if any value is not finite.
 float largest_of(const float* values, std::size_t count) {
-  const Floats d;
+  const FloatTag d;
   auto largest = hn::Zero(d);
   auto poison = hn::Zero(d);
   for (std::size_t at = 0; at < count; at += lanes) {
@@ -291,8 +290,8 @@ void prepare(const Inputs& inputs, std::size_t token, const float* values) {
   }
   layout.scales[token] = scale;
 
-  const Floats d;
-  const hn::Rebind<std::int16_t, Floats> i16;
+  const FloatTag d;
+  const hn::Rebind<std::int16_t, FloatTag> i16;
   const std::size_t token_bytes = block_columns * layout.value_bytes;
   const std::size_t place = token % layout.height;
   const std::size_t spare = token + 1 == inputs.tokens ? layout.height - place - 1 : 0;
@@ -319,7 +318,7 @@ void prepare(const Inputs& inputs, std::size_t token, const float* values) {
 HWY_INLINE void finish(const float* sums, float scale, const float* bias, std::size_t rows,
                        float* out) {
   for (std::size_t row = 0; row < rows; row += lanes) {
-    auto v = hn::Mul(hn::Load(Floats(), sums + row), hn::Set(Floats(), scale));
+    auto v = hn::Mul(hn::Load(FloatTag(), sums + row), floats(scale));
     if (bias != nullptr) v = hn::Add(v, load_up_to(bias + row, rows - row));
     store_up_to(v, out + row, rows - row);
   }

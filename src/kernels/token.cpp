@@ -18,24 +18,18 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::kernels::HWY_NAMESPACE {
 namespace {
 
-using Vector = hn::Vec<Floats>;
-
-HWY_INLINE Vector all(float value) {
-  return hn::Set(Floats(), value);
-}
-
 // Keeps NaN, and gives neither infinity nor a subnormal.
-HWY_INLINE Vector exp_of(Vector x) {
+HWY_INLINE Floats exp_of(Floats x) {
   constexpr float limit = 60;
-  const auto result = hn::Exp(Floats(), hn::Min(hn::Max(x, all(-limit)), all(limit)));
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::IfThenZeroElse(hn::Lt(x, all(-limit)), result));
+  const auto result = hn::Exp(FloatTag(), hn::Min(hn::Max(x, floats(-limit)), floats(limit)));
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::IfThenZeroElse(hn::Lt(x, floats(-limit)), result));
 }
 
 void blend(std::span<float> sum, float keep, const float* values, float factor) {
   for (std::size_t at = 0; at < sum.size(); at += lanes) {
     const std::size_t left = sum.size() - at;
-    const auto kept = hn::Mul(load_up_to(&sum[at], left), all(keep));
-    store_up_to(hn::MulAdd(load_up_to(values + at, left), all(factor), kept), &sum[at], left);
+    const auto kept = hn::Mul(load_up_to(&sum[at], left), floats(keep));
+    store_up_to(hn::MulAdd(load_up_to(values + at, left), floats(factor), kept), &sum[at], left);
   }
 }
 
@@ -44,21 +38,21 @@ void normalize(const float* values, std::span<const float> weight, const float* 
   const std::size_t count = weight.size();
   float mean = 0;
   if (bias != nullptr) {
-    auto sum = all(0);
+    auto sum = floats(0);
     for (std::size_t at = 0; at < count; at += lanes) {
       sum = hn::Add(sum, load_up_to(values + at, count - at));
     }
     mean = sum_of_lanes(sum) / static_cast<float>(count);
   }
-  auto squares = all(0);
+  auto squares = floats(0);
   for (std::size_t at = 0; at < count; at += lanes) {
-    const auto v = hn::Sub(load_up_to(values + at, count - at, mean), all(mean));
+    const auto v = hn::Sub(load_up_to(values + at, count - at, mean), floats(mean));
     squares = hn::MulAdd(v, v, squares);
   }
   const float factor = 1 / std::sqrt(sum_of_lanes(squares) / static_cast<float>(count) + epsilon);
   for (std::size_t at = 0; at < count; at += lanes) {
     const std::size_t left = count - at;
-    auto v = hn::Mul(hn::Sub(load_up_to(values + at, left), all(mean)), all(factor));
+    auto v = hn::Mul(hn::Sub(load_up_to(values + at, left), floats(mean)), floats(factor));
     v = hn::Mul(v, load_up_to(&weight[at], left));
     if (bias != nullptr) v = hn::Add(v, load_up_to(bias + at, left));
     store_up_to(v, out + at, left);
@@ -86,13 +80,13 @@ void activate(Activation function, std::span<float> values, const float* gates) 
     const std::size_t left = values.size() - at;
     auto v = load_up_to(&values[at], left);
     if (function == Activation::relu) {
-      v = hn::IfThenZeroElse(hn::Lt(v, all(0)), v);
+      v = hn::IfThenZeroElse(hn::Lt(v, floats(0)), v);
     } else {
-      auto slope = all(1);
+      auto slope = floats(1);
       if (function == Activation::gelu_tanh) {
-        slope = hn::MulAdd(hn::Mul(v, v), all(gelu_slope * gelu_cubic), all(gelu_slope));
+        slope = hn::MulAdd(hn::Mul(v, v), floats(gelu_slope * gelu_cubic), floats(gelu_slope));
       }
-      v = hn::Div(v, hn::Add(all(1), exp_of(hn::Neg(hn::Mul(v, slope)))));
+      v = hn::Div(v, hn::Add(floats(1), exp_of(hn::Neg(hn::Mul(v, slope)))));
     }
     if (gates != nullptr) v = hn::Mul(v, load_up_to(gates + at, left));
     store_up_to(v, &values[at], left);
@@ -102,16 +96,16 @@ void activate(Activation function, std::span<float> values, const float* gates) 
 Softmax exponentiate(std::span<float> scores, float scale) {
   constexpr float lowest = std::numeric_limits<float>::lowest();
   constexpr float hidden = -std::numeric_limits<float>::infinity();
-  auto top = all(lowest);
+  auto top = floats(lowest);
   for (std::size_t at = 0; at < scores.size(); at += lanes) {
     top = hn::Max(top, load_up_to(&scores[at], scores.size() - at, hidden));
   }
-  const float largest = std::max(hn::GetLane(hn::MaxOfLanes(Floats(), top)) * scale, lowest);
-  auto total = all(0);
+  const float largest = std::max(hn::GetLane(hn::MaxOfLanes(FloatTag(), top)) * scale, lowest);
+  auto total = floats(0);
   for (std::size_t at = 0; at < scores.size(); at += lanes) {
     const std::size_t left = scores.size() - at;
-    const auto scaled = hn::Mul(load_up_to(&scores[at], left, hidden), all(scale));
-    const auto v = exp_of(hn::Sub(scaled, all(largest)));
+    const auto scaled = hn::Mul(load_up_to(&scores[at], left, hidden), floats(scale));
+    const auto v = exp_of(hn::Sub(scaled, floats(largest)));
     total = hn::Add(total, v);
     store_up_to(v, &scores[at], left);
   }

@@ -1,0 +1,1 @@
+"""Tensor-parallel inference of Transformers models. docs/inference.md is the manual."""

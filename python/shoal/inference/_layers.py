@@ -1,0 +1,54 @@
+"""The modules that stand in for linear layers and embeddings."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from shoal.inference._plan import Cut
+
+
+class SplitLayer(nn.Module):
+    def __init__(self, engine: Any, part: Any, cut: Cut, weights: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.engine, self.part, self.cut, self.weights = engine, part, cut, weights
+        # Models ask a layer's weight for its type and device.
+        self.weight = nn.Buffer(torch.empty(0, dtype=dtype), persistent=False)
+
+    def extra_repr(self) -> str:
+        shape = f"{sum(map(len, self.cut.outputs))} x {len(self.cut.inputs)}"
+        return f"{shape}, {self.weights}, join={self.cut.join}"
+
+    def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
+        raise RuntimeError(
+            "shoal: a model from init_inference has no state_dict, since each rank holds a packed "
+            "part of it. Save the model before splitting it."
+        )
+
+
+class SplitLinear(SplitLayer):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        cut = self.cut
+        if cut.slices_input:
+            x = x[..., cut.inputs.start : cut.inputs.stop]
+        y: torch.Tensor = self.engine.apply(self.part, x.float().contiguous()).to(self.weight.dtype)
+        if cut.copies:
+            heads = y.unflatten(-1, (len(cut.copies), -1))
+            y = heads.repeat_interleave(torch.tensor(cut.copies), dim=-2).flatten(-2)
+        return y
+
+
+class SplitEmbedding(SplitLayer):
+    @property
+    def num_embeddings(self) -> int:
+        return self.cut.starts[-1] if self.cut.starts else len(self.cut.outputs[0])
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        rows: torch.Tensor = self.engine.look_up(self.part, as_ids(ids))
+        return rows.to(self.weight.dtype)
+
+
+def as_ids(ids: torch.Tensor) -> torch.Tensor:
+    if ids.is_floating_point():
+        raise ValueError(f"shoal: token ids and positions must be integers, not {ids.dtype}")
+    return ids.long().contiguous()

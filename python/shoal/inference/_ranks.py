@@ -1,0 +1,97 @@
+"""The ranks that share one model."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import xxhash
+
+from shoal._init import init
+from shoal._native import native
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Making one is collective, and so are its methods other than `notify`."""
+
+    def __init__(self, size: int | None, group: dist.ProcessGroup | None) -> None:
+        init()
+        self.group = _choose_group(size, group)
+        self.rank, self.size = (self.group.rank(), self.group.size()) if self.group else (0, 1)
+        self.engine: Any = native.inference.Engine(self.group)
+
+    def notify(self, text: str) -> None:
+        if self.rank == 0:
+            warnings.warn(f"shoal: {text}", stacklevel=2)
+
+    def require_same(self, values: object, what: str, remedy: str) -> None:
+        """Compares tensors, numbers and strings, also in lists and dicts, and nothing else."""
+        if self.size == 1:
+            return
+        digest = xxhash.xxh3_64()
+        _feed(digest, "", values)
+        digests = self.engine.share(digest.intdigest())
+        if others := [str(rank) for rank, one in enumerate(digests) if one != digests[0]]:
+            raise ValueError(
+                f"shoal: the {what} differ between rank 0 and rank {', '.join(others)}. {remedy}"
+            )
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Does work that has no collectives. If it fails on any rank, all raise."""
+        try:
+            result = work()
+        except Exception as error:
+            self._share_failure(f"{type(error).__name__}: {error}")
+            raise
+        for rank, failure in enumerate(self._share_failure(None)):
+            if failure:
+                raise RuntimeError(f"shoal: rank {rank} could not load the model: {failure}")
+        return result
+
+    def _share_failure(self, failure: str | None) -> list[str | None]:
+        failures = [failure] * self.size
+        if self.size > 1:
+            dist.all_gather_object(failures, failure, self.group)
+        return failures
+
+
+def _choose_group(size: int | None, given: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    """None for a rank on its own."""
+    group = given or dist.distributed_c10d._get_default_group()
+    available = group.size()
+    size = size or available
+    if available % size or (given and size != available):
+        raise ValueError(
+            f"shoal: tp_size is {size}, but the {'group' if given else 'job'} has {available} "
+            f"rank{'s' * (available > 1)}. Start a multiple of {size}, as with "
+            f"`torchrun --nproc-per-node {size}`, or leave tp_size out."
+        )
+    if size == 1:
+        return None
+    if size == available and "shoal" in dist.get_backend_config(group):
+        return group
+    first = group.rank() // size * size
+    members = dist.get_process_group_ranks(group)[first : first + size]
+    made: dist.ProcessGroup = dist.new_group(
+        members, backend="shoal", use_local_synchronization=True
+    )
+    return made
+
+
+def _feed(digest: Any, name: str, value: object) -> None:
+    if isinstance(value, torch.Tensor):
+        digest.update(f"{name}{value.dtype}{value.shape}".encode())
+        flat = value.detach().contiguous().view(-1)
+        if flat.numel():
+            digest.update(flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy())
+    elif isinstance(value, int | float | str):
+        digest.update(f"{name}={value!r};".encode())
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            _feed(digest, f"{name}.{index}", item)
+    elif isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            _feed(digest, f"{name}.{key}", value[key])
