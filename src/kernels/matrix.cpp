@@ -116,9 +116,8 @@ struct Float8Codes {
  private:
   static HWY_INLINE Floats with_three_bits(Floats v) {
     constexpr int dropped = 23 - 3;
-    const hn::RebindToUnsigned<FloatTag> u32;
-    const auto rounded = round_at<dropped>(u32, hn::BitCast(u32, v));
-    return as_floats(hn::And(rounded, hn::Set(u32, ~0U << dropped)));
+    const auto rounded = round_at<dropped>(IntTag(), as_ints(v));
+    return as_floats(hn::And(rounded, ints(-(1 << dropped))));
   }
 };
 
