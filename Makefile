@@ -14,7 +14,7 @@ CLANG_FORMAT = $$(command -v clang-format-14 || echo clang-format)
 CXX_FILES = $(shell find include src bindings tests benchmarks -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test lint format test-cpp test-asan test-tsan test-python test-torch-suite \
-	test-float8 test-network test-rdma bench build-tests
+	test-float8 test-network test-rdma test-models bench build-tests
 # The builds are parallel inside, and several targets share build/python.
 .NOTPARALLEL:
 
@@ -29,7 +29,8 @@ build: .venv/installed-base
 demo: build
 	.venv/bin/python -m shoal.demo $(ARGS)
 
-bench: .venv/installed-bench build/peers/openmpi/installed build/peers/mpich/installed | system-hosts
+bench: .venv/installed-bench build/peers/openmpi/installed build/peers/mpich/installed \
+		build/peers/llama-cpp/installed | system-hosts
 	$(call install_shoal,OFF,ON)
 	.venv/bin/python -m benchmarks $(ARGS)
 
@@ -72,6 +73,10 @@ test-rdma: | system-base system-gtest system-rdma
 # Every float32 through each float8 type, against torch and ml_dtypes.
 test-float8: build .venv/installed-test
 	.venv/bin/python tests/float8/oracles.py $(ARGS)
+
+# Inference of real models, which it downloads from the Hugging Face Hub.
+test-models: build .venv/installed-test
+	.venv/bin/pytest tests/inference/real_models.py -rP $(ARGS)
 
 test-torch-suite: build .venv/installed-test
 	.venv/bin/python tests/torch_suite/run.py $(ARGS)
@@ -117,6 +122,10 @@ system-base system-gtest system-format system-tidy system-hosts system-rdma:
 .venv/installed-test .venv/installed-lint .venv/installed-bench: \
 		.venv/installed-%: .venv/installed-base
 	$(UV_INSTALL) --compile-bytecode --group $*
+	@touch $@
+
+build/peers/llama-cpp/installed: | .venv/installed-bench
+	scripts/build_llama_cpp.sh $(@D)
 	@touch $@
 
 build/peers/%/installed: pyproject.toml | .venv/installed-uv

@@ -11,6 +11,8 @@ from benchmarks import against_mpi, checkpoint, memory, through_torch
 from benchmarks.float8 import arithmetic, convergence, wire
 from benchmarks.float8 import memory as float8_memory
 from benchmarks.hosts import HostError
+from benchmarks.inference import speed as inference
+from benchmarks.inference.options import InferenceOptions, add_inference_options
 from benchmarks.network import slow_link, two_hosts
 from benchmarks.plan import BUILD, SUITES, Plan
 from benchmarks.report import Targets
@@ -33,6 +35,7 @@ _SECTIONS = {
     "training-memory": training_memory.run,
     "update": update.run,
     "checkpoint": checkpoint.run,
+    "inference": inference.run,
     "float8-casts": arithmetic.run_casts,
     "float8-layer": arithmetic.run_layer,
     "float8-collectives": wire.run_collectives,
@@ -68,6 +71,7 @@ def _parse_options() -> argparse.Namespace:
         "--seconds", type=positive_float, default=0.15, help="per figure (default: %(default)s)"
     )
     add_training_options(parser)
+    add_inference_options(parser)
     return parser.parse_args()
 
 
@@ -86,8 +90,8 @@ def _describe_machine() -> str:
 
 
 def _run(options: argparse.Namespace) -> None:
-    training = TrainingOptions.of(options)
-    plan = Plan(options.suites, options.collectives, options.sizes, options.seconds, training)
+    topics = TrainingOptions.of(options), InferenceOptions.of(options)
+    plan = Plan(options.suites, options.collectives, options.sizes, options.seconds, *topics)
     print(_describe_machine(), end="\n\n", flush=True)
     targets = Targets()
     for name in options.sections:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.inference.options import InferenceOptions
 from benchmarks.training.options import TrainingOptions
 from shoal._command import CommandError
 from shoal.bench.cells import Cell, Result
@@ -32,6 +33,7 @@ class Plan:
     sizes: list[int] | None
     seconds: float
     training: TrainingOptions
+    inference: InferenceOptions
 
     def cells(self, suite: str, ranks: int) -> list[Cell]:
         dtype, sizes = SUITES[suite]

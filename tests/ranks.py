@@ -53,6 +53,7 @@ _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOO_SOCKE
 
 # Every torch optimizer imports _dynamo, which takes as long as torch itself.
 _PRELOADS = ["pytest", "torch", "torch._dynamo", "torch.distributed.fsdp"]
+_PRELOADS += ["transformers.models.llama.modeling_llama", "transformers.pipelines"]
 
 # How long the other ranks get to report after one has failed.
 _GRACE_SECONDS = 2

@@ -1,0 +1,1 @@
+"""Generation speed beside Transformers, DeepSpeed and llama.cpp."""
