@@ -21,8 +21,7 @@ import shoal
 
 
 def weight_bytes(model):
-    matrices = {layer.part.matrix.bytes for layer in model.modules() if hasattr(layer, "part")}
-    return sum(matrices)
+    return sum(layer.part.matrix.bytes for layer in model.modules() if hasattr(layer, "part"))
 
 
 @on_ranks(1, 2, 3, 4)

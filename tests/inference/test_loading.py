@@ -88,8 +88,8 @@ def test_a_rank_needs_its_share_and_one_tensor(rank, size, tmp_path):
 
 @on_ranks(2)
 def test_checkpoints(rank, size, tmp_path):
-    trained = make("gpt2")
-    shoal.save_checkpoint(tmp_path / "run", trained)
+    trained = make("gpt2").requires_grad_()
+    shoal.save_checkpoint(tmp_path / "run", trained, shoal.optim.AdamW(trained.parameters()))
     assert_same_model(split(make("gpt2", seed=rank + 1), checkpoint=tmp_path / "run"), trained)
     assert_same_model(split(make("gpt2").to("meta"), checkpoint=str(tmp_path / "run")), trained)
     on_first_rank(lambda: make("gpt2", seed=1).save_pretrained(tmp_path / "base"))

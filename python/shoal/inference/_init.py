@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -121,9 +122,24 @@ def _tell_what_is_whole(model: nn.Module, found: Survey, plan: Plan, ranks: Rank
     outcome = "stays whole and unquantised on every rank"
     if not plan.cuts and not found.unknown:
         ranks.notify(f"{type(model).__name__} has no tp_plan or injection_policy, so it {outcome}")
-    patterns = {(re.sub(r"\b\d+\b", "*", name), why) for name, why in found.unknown.items()}
-    for pattern, why in sorted(patterns):
+        return
+    for pattern, why in sorted({(_pattern(name), why) for name, why in found.unknown.items()}):
         ranks.notify(f"{pattern or 'the model'} {outcome}, because {why}")
+
+    # Such as the experts of a mixture. Norms and small heads are not worth a notice.
+    others: Counter[str] = Counter()
+    for name, module in model.named_modules():
+        is_told = any(f"{name}.".startswith(f"{it}." if it else "") for it in found.unknown)
+        if not is_told and not isinstance(module, nn.Embedding):
+            others[_pattern(name)] += sum(it.numel() for it in module.parameters(recurse=False))
+    split = sum(len(cut.inputs) * sum(map(len, cut.outputs)) for cut in plan.cuts.values())
+    for pattern, count in others.items():
+        if count > split * ranks.size / 8:
+            ranks.notify(f"{pattern or 'the model'} {outcome}, because no plan covers it")
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\b\d+\b", "*", name)
 
 
 def _inject(model: nn.Module, plan: Plan, ranks: Ranks) -> Decoder | None:
