@@ -31,7 +31,7 @@ class Decoder:
         self._decoder = native.inference.Decoder(ranks.engine, description)
         self._ranks = ranks
         self._general: Callable[..., Any] = model.forward
-        self._loss = model.loss_function
+        self._model = model
         self._rotary = getattr(model.base_model, "rotary_emb", None)
         # Reading a config's attributes is slow.
         config = model.config
@@ -60,7 +60,7 @@ class Decoder:
             logits = slice_logits_to_keep(logits, keep)
         loss = None
         if "labels" in call:
-            loss = self._loss(logits=logits, labels=call["labels"], vocab_size=logits.shape[-1])
+            loss = self._model.loss_function(logits, call["labels"], vocab_size=logits.shape[-1])
         output = CausalLMOutputWithPast(loss, logits, cache if call["use_cache"] else None)
         return output if call["return_dict"] else output.to_tuple()
 
