@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "kernels/product.h"
+#include "inference/engine.h"
 
 namespace shoal::inference {
 namespace {
@@ -13,8 +13,13 @@ using kernels::block_columns;
 using kernels::Inputs;
 
 // A task has about this many queries, whose scores then stay in the processor's cache.
-constexpr std::size_t task_queries = 48;
+constexpr std::size_t task_queries = 24;
 constexpr std::size_t shortest_part = 128;
+
+// Products read ahead by themselves once they are under way.
+void prefetch_start(const std::byte* matrix) {
+  for (std::size_t at = 0; at < 4 * kib; at += cache_line) __builtin_prefetch(matrix + at);
+}
 
 Range seen_from(std::size_t index, std::size_t window) {
   return {window == 0 || index < window ? 0 : index + 1 - window, index + 1};
@@ -55,7 +60,7 @@ void Attention::run(Crew& crew, const Call& call) {
   outputs_ = outputs_memory_.hold(softmaxes_.size() * head_size_);
   // For a task's scores, and then as much again for the prepared inputs of its products.
   const std::size_t room = round_up(
-      Inputs::bytes_for(most_queries_, std::max(longest_, head_size_)), cache_line);
+      Inputs::bytes_for(most_queries_, std::max(longest_, head_size_) + block_columns), cache_line);
   auto* rooms = rooms_.hold<std::byte>(2 * room * crew.size());
   room_bytes_ = room;
 
@@ -94,20 +99,23 @@ void Attention::perform(const Call& call, const Task& task, std::size_t part, st
   }
 
   const Cache::Head head = call.cache.head(first.sequence, call.layer, task.group);
+  prefetch_start(head.keys.block(span.first / kernels::strip_rows, 0));
   auto* scores = reinterpret_cast<float*>(room);
-  const std::size_t stride = round_up(span.size(), block_columns);
+  const std::size_t width = round_up(span.size(), block_columns);
+  const std::size_t stride = width + row_gap;
   Inputs inputs{room + room_bytes_, head.keys.type, queries, head_size_};
   for (std::size_t query = 0; query < queries; ++query) {
     kernels::prepare(inputs, query,
                      call.queries + token_of(query) * call.stride + head_of(query) * head_size_);
   }
-  kernels::multiply(head.keys.rows_between(span.first, span.first + stride), inputs, nullptr, scores,
+  kernels::multiply(head.keys.rows_between(span.first, span.first + width), inputs, nullptr, scores,
                     stride);
 
+  prefetch_start(head.values.block(0, span.first / block_columns));
   constexpr float hidden = -std::numeric_limits<float>::infinity();
   const std::uint8_t* mask =
       call.mask != nullptr ? call.mask + first.sequence * call.mask_stride + span.first : nullptr;
-  inputs.columns = stride;
+  inputs.columns = width;
   for (std::size_t query = 0; query < queries; ++query) {
     float* row = scores + query * stride;
     const Range seen = seen_from(call.tokens[token_of(query)].index, call.window);
@@ -115,16 +123,16 @@ void Attention::perform(const Call& call, const Task& task, std::size_t part, st
       return std::clamp(index, span.first, span.last) - span.first;
     };
     std::fill(row, row + offset(seen.first), hidden);
-    std::fill(row + offset(seen.last), row + stride, hidden);
+    std::fill(row + offset(seen.last), row + width, hidden);
     for (std::size_t at = 0, end = mask != nullptr ? span.size() : 0; at < end; ++at) {
       row[at] = mask[at] != 0 ? row[at] : hidden;
     }
-    softmaxes_[slot_of(query)] = kernels::exponentiate({row, stride}, call.scale);
+    softmaxes_[slot_of(query)] = kernels::exponentiate({row, width}, call.scale);
     kernels::prepare(inputs, query, row);
   }
 
   float* outputs = scores;
-  kernels::multiply(head.values.columns_between(span.first, span.first + stride), inputs, nullptr,
+  kernels::multiply(head.values.columns_between(span.first, span.first + width), inputs, nullptr,
                     outputs, head_size_);
   for (std::size_t query = 0; query < queries; ++query) {
     std::copy_n(outputs + query * head_size_, head_size_, outputs_ + slot_of(query) * head_size_);

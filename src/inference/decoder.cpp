@@ -165,8 +165,7 @@ class Decoder::Pass {
   void feed_forward(const Layer& layer) {
     const kernels::Inputs inputs = normalized_inputs(layer.mlp_norm, layer.expansions[0]);
     const std::size_t rows = layer.expansions[0].matrix.rows;
-    // One line more, so that the tokens of a tile do not all fall in one set of the L1 cache.
-    const std::size_t stride = round_up(rows, strip_rows) + cache_line / sizeof(float);
+    const std::size_t stride = round_up(rows, strip_rows) + row_gap;
     float* inner = memory_.inner.hold(layer.expansions.size() * tokens_ * stride);
     float* gates = layer.expansions.size() > 1 ? inner + tokens_ * stride : nullptr;
     crew_.run([&](std::size_t member) {

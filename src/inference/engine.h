@@ -55,6 +55,9 @@ class Engine {
 // The most tokens that are worked on at once, which bounds the working memory.
 inline constexpr std::size_t most_tokens = 516;
 
+// Floats to leave between the outputs of tokens, lest they all fall in one set of the L1 cache.
+inline constexpr std::size_t row_gap = cache_line / sizeof(float);
+
 // Sets the outputs `rows` of each token, whose outputs are `stride` apart.
 void multiply_rows(const Linear& linear, Range rows, const kernels::Inputs& inputs, float* out,
                    std::size_t stride);

@@ -79,7 +79,7 @@ class Decoder:
 
 def _what_is_lacking(call: dict[str, Any]) -> str | None:
     for key, value in call.items():
-        if key not in _IMPLEMENTED and value is not False:
+        if key not in _IMPLEMENTED and (key not in _RECORDED or value):
             return key
     for key in ("input_ids", "attention_mask", "position_ids"):
         if (key in call or key == "input_ids") and getattr(call.get(key), "ndim", 0) != 2:

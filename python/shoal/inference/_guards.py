@@ -122,7 +122,9 @@ def context_of(config: Any) -> int:
     config = config.get_text_config() if not config.is_encoder_decoder else config
     limit = max(getattr(config, "max_position_embeddings", None) or 0, 0)
     rope = getattr(config, "rope_parameters", None) or {}
-    # A scaled rotary embedding stretches the context that the model was trained with.
+    if rope.get("rope_type") not in ("linear", "dynamic", "yarn"):
+        return limit
+    # These rotary embeddings stretch the context that the model was trained with.
     trained = rope.get("original_max_position_embeddings") or limit
     return max(limit, int(trained * (rope.get("factor") or 0)))
 

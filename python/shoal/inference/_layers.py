@@ -13,7 +13,7 @@ class SplitLayer(nn.Module):
         super().__init__()
         self.engine, self.part, self.cut, self.weights = engine, part, cut, weights
         # Models ask a layer's weight for its type and device.
-        self.weight = nn.Buffer(torch.empty(0, dtype=dtype), persistent=False)
+        self.weight = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
 
     def extra_repr(self) -> str:
         shape = f"{sum(map(len, self.cut.outputs))} x {len(self.cut.inputs)}"

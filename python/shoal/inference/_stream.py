@@ -1,6 +1,7 @@
 """`shoal generate`: what its ranks do."""
 
 import argparse
+import os
 import sys
 import time
 import warnings
@@ -33,7 +34,7 @@ class _Printer(TextStreamer):
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         try:
-            sys.stdout.buffer.raw.write((text + "\n" * stream_end).encode())  # type: ignore[attr-defined]
+            os.write(sys.stdout.fileno(), (text + "\n" * stream_end).encode())
         except BrokenPipeError as error:
             self.failure = error
 
