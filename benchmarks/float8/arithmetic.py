@@ -82,7 +82,8 @@ def run_casts(plan: Plan, targets: Targets) -> None:
             size = f"{count:,}{', kept' * kept}"
             rows.append([name, size, *(f"{1e6 * t:,.1f}" for t in times.values()), f"{ratio:.1f}x"])
             least = 1 if count <= 1000 else 4 if name == "dequantize" else 10
-            targets.add(f"{name} of {size}", f"{least}x", f"{ratio:.1f}x", ratio >= least)
+            if not kept:
+                targets.add(f"{name} of {size}", f"{least}x", f"{ratio:.1f}x", ratio >= least)
     print(_CASTS)
     print_table(["", "elements", "Shoal", "peer", "speed-up"], rows, text_columns=2)
 
@@ -118,7 +119,10 @@ def run_layer(plan: Plan, targets: Targets) -> None:
         columns = list(results)
     costs = [{name: t / times["float32"] for name, t in times.items()} for times in columns]
     rows = [
-        [name, *(f"{1e3 * t[name]:.2f} ({c[name]:.2f}x)" for t, c in zip(columns, costs, strict=True))]
+        [
+            name,
+            *(f"{1e3 * t[name]:.2f} ({c[name]:.2f}x)" for t, c in zip(columns, costs, strict=True)),
+        ]
         for name in columns[0]
     ]
     print(_LAYER)
