@@ -38,7 +38,9 @@ class Contender:
             return LlamaCpp(model, self.weights)
         dtype = torch.float32 if self.weights == "float32" else torch.bfloat16
         if self.engine == "Shoal":
-            return _Generate(shoal.init_inference(folder_of(model), dtype=dtype, weights=self.weights))
+            return _Generate(
+                shoal.init_inference(folder_of(model), dtype=dtype, weights=self.weights)
+            )
         from transformers import LlamaForCausalLM
 
         module = LlamaForCausalLM.from_pretrained(folder_of(model), dtype=dtype)

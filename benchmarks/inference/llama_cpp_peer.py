@@ -97,5 +97,7 @@ class LlamaCpp:
         batch.n_tokens = at
         if status := self._api.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
-        logits = ctypes.cast(self._api.llama_get_logits(self._context), ctypes.POINTER(ctypes.c_float))
+        logits = ctypes.cast(
+            self._api.llama_get_logits(self._context), ctypes.POINTER(ctypes.c_float)
+        )
         return np.ctypeslib.as_array(logits, (len(rows), self._vocabulary))

@@ -28,5 +28,9 @@ def add_inference_options(parser: argparse.ArgumentParser) -> None:
     for name, choices in _CHOICES.items():
         described = f"(default: {','.join(choices)})"
         group.add_argument(
-            f"--{name}", type=list_of(one_of(choices)), default=choices, metavar="LIST", help=described
+            f"--{name}",
+            type=list_of(one_of(choices)),
+            default=choices,
+            metavar="LIST",
+            help=described,
         )

@@ -1,5 +1,6 @@
 """Tokens per second, and the targets on them."""
 
+import importlib
 import math
 import os
 import statistics
@@ -45,6 +46,8 @@ torch's `sum` and `dot` on 1 GiB of huge pages.
 def run(plan: Plan, targets: Targets) -> None:
     options = plan.inference
     print(_INTRODUCTION)
+    # Once here, and not in each of the forked ranks.
+    importlib.import_module("transformers.models.llama.modeling_llama")
     for model in ["tiny"] if plan.training.shrink else options.models:
         rates: Rates = {}
         with launch(partial(_prepare, model), 1, "shoal") as results:
@@ -76,7 +79,7 @@ def _prepare(model: str) -> Iterator[float]:
         llama_cpp_peer.write(model, kind)
     torch.set_num_threads(2)
     values = torch.from_numpy(np.ones(_PROBE_BYTES // 4, np.float32))
-    calls = {"sum": values.sum, "dot": partial(torch.dot, *values.chunk(2))}
+    calls = {"sum": lambda: values.sum(), "dot": lambda: torch.dot(*values.chunk(2))}
     yield _PROBE_BYTES / min(median_seconds(calls, 9).values())
 
 
@@ -103,7 +106,9 @@ def _measure(
                     continue
                 dist.barrier()
                 first, *later = (end - start for start, end in pairwise(it.generate(ids, tokens)))
-                seconds[contender][workload] += [gap / sequences for gap in later] or [first / length]
+                seconds[contender][workload] += [gap / sequences for gap in later] or [
+                    first / length
+                ]
     for contender in contenders:
         yield contender, {key: 1 / statistics.median(it) for key, it in seconds[contender].items()}
 
@@ -125,7 +130,9 @@ def _print(model: str, rates: Rates, streams: dict[Contender, float], bandwidth:
         if it in rates
     ]
     print(f"### {model}, with a memory bandwidth of {bandwidth / 1e9:.1f} GB/s\n")
-    print_table(["engine", "weights", "layout", *map(_HEADS.__getitem__, measured), "GB/s"], rows, 3)
+    print_table(
+        ["engine", "weights", "layout", *map(_HEADS.__getitem__, measured), "GB/s"], rows, 3
+    )
 
 
 def _judge(model: str, ours: Contender, rates: Rates, share: float, targets: Targets) -> None:
@@ -150,7 +157,9 @@ def _judge(model: str, ours: Contender, rates: Rates, share: float, targets: Tar
     elif share and (llama := [it for it in equals if it.engine == "llama.cpp"]):
         found = ratio("decode", llama)
         label = f"{what}: batch 1 over llama.cpp, or share of the bandwidth"
-        targets.add(label, "1.1x or 85%", f"{found:.2f}x, {share:.0%}", found >= 1.1 or share >= 0.85)
+        targets.add(
+            label, "1.1x or 85%", f"{found:.2f}x, {share:.0%}", found >= 1.1 or share >= 0.85
+        )
     as_precise = [it for it in peers if it.bytes_a_weight >= ours.bytes_a_weight]
     for workload in ("batch", "prompt"):
         at_least(1, workload, as_precise, "the best peer with as many bits or more")

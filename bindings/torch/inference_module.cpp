@@ -51,15 +51,18 @@ void on_torch_threads(const std::function<void(int, int)>& body) {
   body(omp_get_thread_num(), omp_get_num_threads());
 }
 
-std::shared_ptr<Engine> make_engine(const std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>& group) {
-  const c10::intrusive_ptr<c10d::Backend> backend = group ? (*group)->getBackend(c10::kCPU) : nullptr;
+std::shared_ptr<Engine> make_engine(
+    const std::optional<c10::intrusive_ptr<c10d::ProcessGroup>>& group) {
+  const c10::intrusive_ptr<c10d::Backend> backend =
+      group ? (*group)->getBackend(c10::kCPU) : nullptr;
   Communicator* comm = backend ? &dynamic_cast<Backend&>(*backend).communicator() : nullptr;
   // The deleter keeps the backend alive.
   return {new Engine(comm, on_torch_threads, check_python_interrupt),
           [backend](Engine* engine) { delete engine; }};
 }
 
-inference::Matrix pack_weights(Engine& engine, const at::Tensor& weights, kernels::WeightType type) {
+inference::Matrix pack_weights(Engine& engine, const at::Tensor& weights,
+                               kernels::WeightType type) {
   const at::ScalarType stored = weights.scalar_type();
   TORCH_CHECK_VALUE(weights.is_cpu() && weights.dim() == 2, "shoal: expected a CPU matrix");
   TORCH_CHECK_VALUE(stored == at::kFloat || stored == at::kHalf || stored == at::kBFloat16,
@@ -99,12 +102,9 @@ at::Tensor look_up_ids(Engine& engine, const Linear& table, const at::Tensor& id
 at::Tensor run_decoder(inference::Decoder& decoder, inference::Cache& cache, const at::Tensor& ids,
                        const MaybeTensor& positions, const MaybeTensor& mask,
                        const MaybeTensor& frequencies, float rotary_scale, std::int64_t kept) {
-  const inference::Step step{static_cast<std::size_t>(ids.size(0)),
-                             span_of<std::int64_t>(ids),
-                             span_of<std::int64_t>(positions),
-                             span_of<std::uint8_t>(mask),
-                             span_of<float>(frequencies),
-                             rotary_scale,
+  const inference::Step step{static_cast<std::size_t>(ids.size(0)), span_of<std::int64_t>(ids),
+                             span_of<std::int64_t>(positions),      span_of<std::uint8_t>(mask),
+                             span_of<float>(frequencies),           rotary_scale,
                              static_cast<std::size_t>(kept)};
   at::Tensor logits = empty_floats({ids.size(0), kept}, decoder.vocabulary());
   infer([&] { decoder.run(step, cache, logits.data_ptr<float>()); });
@@ -158,8 +158,9 @@ void define_model_parts(py::module_& module) {
       .def(py::init([](Linear embedding, const MaybeTensor& positions, std::vector<Layer> layers,
                        Norm final_norm, Linear head, std::size_t head_size,
                        std::vector<std::size_t> group_sizes, WeightType cache_type) {
-             return Model{std::move(embedding),   floats_of(positions), std::move(layers),
-                          std::move(final_norm),  std::move(head),      head_size,
+             return Model{std::move(embedding),   floats_of(positions),
+                          std::move(layers),      std::move(final_norm),
+                          std::move(head),        head_size,
                           std::move(group_sizes), cache_type};
            }),
            "embedding"_a, "positions"_a, "layers"_a, "final_norm"_a, "head"_a, "head_size"_a,

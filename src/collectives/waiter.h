@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "base/clock.h"
+#include "base/relax.h"
 #include "collectives/thread_pool.h"
 #include "transport/network.h"
 
@@ -53,14 +54,6 @@ class Waiter {
 
  private:
   static constexpr std::chrono::microseconds yield_time{500};
-
-  static void relax() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("isb");
-#endif
-  }
 
   shm::Node& node_;
   Network* network_;

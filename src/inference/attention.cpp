@@ -43,7 +43,8 @@ void Attention::plan(const Call& call, std::size_t threads) {
       ++last;
     }
     const std::size_t start = seen_from(call.tokens[first].index, call.window).first;
-    longest_ = std::max(longest_, call.tokens[last - 1].index + 1 - round_down(start, block_columns));
+    longest_ =
+        std::max(longest_, call.tokens[last - 1].index + 1 - round_down(start, block_columns));
     for (std::size_t group = 0; group + 1 < group_starts_.size(); ++group) {
       tasks_.push_back({{first, last}, group});
       const std::size_t size = group_starts_[group + 1] - group_starts_[group];

@@ -29,8 +29,8 @@ struct Decoder::Memory {
   Scratch angles;
 };
 
-// Takes some of a step's tokens through the model. `stream_` is their residual stream, and `update_`
-// holds what is next added to it, and in between its normalised copy.
+// Takes some of a step's tokens through the model. `stream_` is their residual stream, and
+// `update_` holds what is next added to it, and in between its normalised copy.
 class Decoder::Pass {
  public:
   Pass(Decoder& decoder, Crew& crew, const Step& step, Cache& cache, Range range)
@@ -241,7 +241,8 @@ void Decoder::check(const Step& step, const Cache& cache) const {
   check_indices(step.ids, model_.embedding.outputs(), "token id");
   if (const std::size_t learnt = model_.positions.size() / model_.embedding.matrix.columns) {
     const auto last = static_cast<std::int64_t>(total - 1);
-    check_indices(step.positions.empty() ? std::span(&last, 1) : step.positions, learnt, "position");
+    check_indices(step.positions.empty() ? std::span(&last, 1) : step.positions, learnt,
+                  "position");
   }
 }
 

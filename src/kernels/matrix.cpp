@@ -75,9 +75,7 @@ struct Int8Codes {
     return as_scale(hn::Div(largest, floats(127)));
   }
 
-  static HWY_INLINE Ints encode(Floats v) {
-    return hn::And(hn::NearestInt(v), ints(0xff));
-  }
+  static HWY_INLINE Ints encode(Floats v) { return hn::And(hn::NearestInt(v), ints(0xff)); }
 };
 
 struct Float8Codes {

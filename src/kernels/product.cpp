@@ -1,6 +1,7 @@
-// A *tile* is a strip times a few tokens, whose sums fit in registers; its *height* is their number.
-// A *word* is the 32 bits of input that one instruction takes: a float, or a pair of 16-bit values.
-// Prepared inputs are words, ordered by tile, block, token and column, and then a scale per token.
+// A *tile* is a strip times a few tokens, whose sums fit in registers; its *height* is their
+// number. A *word* is the 32 bits of input that one instruction takes: a float, or a pair of 16-bit
+// values. Prepared inputs are words, ordered by tile, block, token and column, and then a scale per
+// token.
 
 #include "kernels/product.h"
 
@@ -31,8 +32,9 @@ constexpr std::size_t pass_bytes = 384 * kib;
 // AVX-512 has registers for 24 sums, and the others for 12.
 template <std::size_t... Heights>
 struct HeightList {};
-using Heights = std::conditional_t<lanes == 16, HeightList<1, 2, 4, 8, Inputs::largest_tile>,
-                                   std::conditional_t<lanes == 1, HeightList<1>, HeightList<1, 4, 6>>>;
+using Heights =
+    std::conditional_t<lanes == 16, HeightList<1, 2, 4, 8, Inputs::largest_tile>,
+                       std::conditional_t<lanes == 1, HeightList<1>, HeightList<1, 4, 6>>>;
 
 // The least height that covers the tokens with the fewest tiles.
 template <std::size_t... All>
@@ -53,8 +55,7 @@ struct PlainWeights {
   static constexpr WeightType type = Type;
   static constexpr std::size_t steps = word_bytes / Format::size;
 
-  static HWY_INLINE Floats operand(const std::byte* group, std::size_t row,
-                                            std::size_t step) {
+  static HWY_INLINE Floats operand(const std::byte* group, std::size_t row, std::size_t step) {
     return Format::load(FloatTag(), group + (step * strip_rows + row) * Format::size);
   }
 };
@@ -87,8 +88,7 @@ struct Float8Weights {
   static constexpr WeightType type = WeightType::float8;
   static constexpr std::size_t steps = 2;
 
-  static HWY_INLINE Ints operand(const std::byte* group, std::size_t row,
-                                           std::size_t step) {
+  static HWY_INLINE Ints operand(const std::byte* group, std::size_t row, std::size_t step) {
     const auto mask = ints(static_cast<std::int32_t>(0x87f087f0));
     return hn::And(shift_halves_right<4>(bytes_on_top(group, row, step)), mask);
   }
@@ -100,8 +100,7 @@ struct Int8Weights {
   static constexpr WeightType type = WeightType::int8;
   static constexpr std::size_t steps = 2;
 
-  static HWY_INLINE Ints operand(const std::byte* group, std::size_t row,
-                                           std::size_t step) {
+  static HWY_INLINE Ints operand(const std::byte* group, std::size_t row, std::size_t step) {
     return shift_halves_right<8>(bytes_on_top(group, row, step));
   }
 };
@@ -113,11 +112,9 @@ struct Unpaired {
   static constexpr WeightType type = Paired::type;
   static constexpr std::size_t steps = 2 * Paired::steps;
 
-  static HWY_INLINE Floats operand(const std::byte* group, std::size_t row,
-                                            std::size_t step) {
+  static HWY_INLINE Floats operand(const std::byte* group, std::size_t row, std::size_t step) {
     const auto pairs = Paired::operand(group, row, step / 2);
-    return as_floats(step % 2 == 0 ? hn::ShiftLeft<16>(pairs)
-                                               : hn::And(pairs, ints(~0xffff)));
+    return as_floats(step % 2 == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, ints(~0xffff)));
   }
 };
 

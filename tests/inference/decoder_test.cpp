@@ -35,9 +35,12 @@ Model model_for(Engine& engine, std::size_t rank, std::size_t size, std::size_t 
     std::vector<float> values(rows * columns);
     for (float& value : values) value = std::uniform_real_distribution(-0.3F, 0.3F)(random);
     const float* first = &values[kept_rows.first * columns + kept_columns.first];
-    Linear part{engine.pack({reinterpret_cast<const std::byte*>(first), DataType::float32, columns, 1},
-                            kept_rows.size(), kept_columns.size(), kernels::WeightType::float32),
-                {}, size > 1 ? join : Linear::Join::none, {0}};
+    Linear part{
+        engine.pack({reinterpret_cast<const std::byte*>(first), DataType::float32, columns, 1},
+                    kept_rows.size(), kept_columns.size(), kernels::WeightType::float32),
+        {},
+        size > 1 ? join : Linear::Join::none,
+        {0}};
     for (std::size_t peer = 0; peer < size; ++peer) {
       part.starts.push_back(part_of(rows, 1, peer, size).last);
     }

@@ -40,9 +40,9 @@ def test_the_command(rank, size, tmp_path):
 
     def run(*arguments, output=None):
         paths = tmp_path / "out", tmp_path / "err"
-        with output or paths[0].open("w") as out, paths[1].open("w") as err:
-            with mock.patch.multiple(sys, stdout=out, stderr=err):
-                status = main(["generate", *arguments])
+        out, err = output or paths[0].open("w"), paths[1].open("w")
+        with out, err, mock.patch.multiple(sys, stdout=out, stderr=err):
+            status = main(["generate", *arguments])
         return status, *(path.read_text() for path in paths)
 
     expected = model.generate(torch.tensor([[5, 6]]), max_length=64)[0, 2:]

@@ -33,9 +33,9 @@ struct Packed {
   }
 
   bool pack(const std::vector<float>& values, bool by_column = false) const {
-    return kernels::pack(matrix, {reinterpret_cast<const std::byte*>(values.data()),
-                                  DataType::float32, by_column ? 1 : matrix.columns,
-                                  by_column ? matrix.rows : 1});
+    return kernels::pack(matrix,
+                         {reinterpret_cast<const std::byte*>(values.data()), DataType::float32,
+                          by_column ? 1 : matrix.columns, by_column ? matrix.rows : 1});
   }
 
   [[nodiscard]] std::vector<float> row(std::size_t index) const {

@@ -134,7 +134,9 @@ def _policies(
 ) -> Iterator[tuple[str, tuple[str, ...], str]]:
     for kind in policy:
         if not any(isinstance(module, kind) for module in modules.values()):
-            raise ValueError(f"shoal: injection_policy names {kind.__name__}, which the model lacks")
+            raise ValueError(
+                f"shoal: injection_policy names {kind.__name__}, which the model lacks"
+            )
     for name, module in modules.items():
         kind = type(module)
         if kind.__name__ in _FAMILIES and kind.__module__.startswith("transformers.models."):
@@ -214,6 +216,6 @@ def _check_rest_of_owner(block: Block, modules: dict[str, nn.Module], taken: set
         is_for_one_head = block.heads and tuple(sizes) == (inner // block.heads,)
         if _parent(name) not in taken and not is_for_one_head and widths & set(sizes):
             raise _UnknownLayoutError(f"it also has {name.removeprefix(block.owner + '.')}")
-    for name, tensor in owner.named_buffers(recurse=False):
-        if counts & set(tensor.shape):
+    for name, buffer in owner.named_buffers(recurse=False):
+        if counts & set(buffer.shape):
             raise _UnknownLayoutError(f"it also has {name}")

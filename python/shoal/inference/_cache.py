@@ -6,14 +6,14 @@ import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
 
-class DecoderLayers(CacheLayerMixin):
+class DecoderLayers(CacheLayerMixin):  # type: ignore[no-untyped-call]
     """Stands for all the layers at once."""
 
     is_sliding = False
     is_croppable = True
 
     def __init__(self, cache: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.cache = cache
         self.is_initialized = True
 
@@ -39,7 +39,9 @@ class DecoderLayers(CacheLayerMixin):
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
-            raise ValueError("shoal: crop takes the number of tokens to remove, as a negative number")
+            raise ValueError(
+                "shoal: crop takes the number of tokens to remove, as a negative number"
+            )
         self.cache.shorten(-int(tokens_to_remove))
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:

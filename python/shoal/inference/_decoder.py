@@ -35,7 +35,9 @@ class Decoder:
         self._rotary = getattr(model.base_model, "rotary_emb", None)
         # Reading a config's attributes is slow.
         config = model.config
-        self._defaults = {key: getattr(config, key) for key in ("use_cache", "return_dict", *_RECORDED)}
+        self._defaults = {
+            key: getattr(config, key) for key in ("use_cache", "return_dict", *_RECORDED)
+        }
 
     def forward(self, **given: Any) -> Any:
         call = self._defaults | {key: value for key, value in given.items() if value is not None}
@@ -46,7 +48,9 @@ class Decoder:
         ids = as_ids(call["input_ids"])
         positions, mask = call.get("position_ids"), call.get("attention_mask")
         if positions is not None:
-            positions = as_ids(positions if positions.shape == ids.shape else positions.expand_as(ids))
+            positions = as_ids(
+                positions if positions.shape == ids.shape else positions.expand_as(ids)
+            )
         if mask is not None:
             mask = mask.ne(0).contiguous().view(torch.uint8)
         cache = call["cache"] if "cache" in call else DynamicCache()
@@ -87,5 +91,7 @@ def _what_is_lacking(call: dict[str, Any]) -> str | None:
     if "cache" in call:
         return None if can_adopt(call["cache"]) else "a cache other than its own or a new one"
     # With no mask and no cache, Transformers starts a new text wherever the positions jump.
-    may_be_packed = "position_ids" in call and "attention_mask" not in call and not call["use_cache"]
+    may_be_packed = (
+        "position_ids" in call and "attention_mask" not in call and not call["use_cache"]
+    )
     return "packed sequences" if may_be_packed and call["position_ids"].diff().ne(1).any() else None

@@ -116,7 +116,9 @@ def _describe_llama(model: Any, plan: Plan) -> Any:
 
     layers = [describe(index, block) for index, block in enumerate(blocks)]
     attention = blocks[0].self_attn
-    return _model(model, plan, attention, layers=layers, positions=None, final_norm=_norm(body.norm))
+    return _model(
+        model, plan, attention, layers=layers, positions=None, final_norm=_norm(body.norm)
+    )
 
 
 def _describe_gpt2(model: Any, plan: Plan) -> Any:

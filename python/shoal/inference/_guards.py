@@ -22,7 +22,9 @@ class Guard:
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self._ranks = ranks
         self._thread = threading.local()
-        self._config = getattr(model, "config", None) if isinstance(model, PreTrainedModel) else None
+        self._config = (
+            getattr(model, "config", None) if isinstance(model, PreTrainedModel) else None
+        )
         self._context = context_of(self._config) if self._config else 0
         if (embedding := input_embedding(model)) is not None:
             embedding.register_forward_pre_hook(_check_ids)
@@ -47,7 +49,7 @@ class Guard:
             finally:
                 self._thread.is_inside = False
 
-        module.forward = forward  # type: ignore[method-assign]
+        module.forward = forward
 
     def watch_generate(self, model: Any) -> None:
         ranks = self._ranks
@@ -99,8 +101,8 @@ class Guard:
             length = int(positions.max()) + 1
         if length > self._context:
             raise ValueError(
-                f"shoal: the text has {length} tokens, but this model's context is {self._context}. "
-                "Shorten the prompt, or ask for fewer new tokens."
+                f"shoal: the text has {length} tokens, but this model's context is "
+                f"{self._context}. Shorten the prompt, or ask for fewer new tokens."
             )
 
 

@@ -74,7 +74,9 @@ def _open(
     if any(isinstance(part, SplitLayer) for part in module.modules()):
         raise ValueError("shoal: this model has already been through init_inference")
     if options.checkpoint:
-        return module, stack.enter_context(_sources.weights_in_checkpoint(module, options.checkpoint))
+        return module, stack.enter_context(
+            _sources.weights_in_checkpoint(module, options.checkpoint)
+        )
     if not isinstance(model, nn.Module):
         try:
             return module, _sources.weights_in_files(module, model)

@@ -66,7 +66,9 @@ class Options:
     checkpoint: Path | None
 
 
-def parse(config: Mapping[str, Any] | str | os.PathLike[str] | None, given: dict[str, Any]) -> Options:
+def parse(
+    config: Mapping[str, Any] | str | os.PathLike[str] | None, given: dict[str, Any]
+) -> Options:
     values: dict[str, Any] = {}
     _collect(_read(Path(config)) if isinstance(config, str | os.PathLike) else config or {}, values)
     _collect(given, values)

@@ -121,7 +121,9 @@ class Planner:
         self._plan.cuts[block.row] = self._summed(block.row, mine, is_spare)
         self._plan.group_sizes[owner] = list(groups.values())
 
-        changes = [(("num_key_value_groups",), block.group_size, group_size)]
+        changes: list[tuple[tuple[str, ...], int, int]] = [
+            (("num_key_value_groups",), block.group_size, group_size)
+        ]
         if block.counts_heads:
             changes += [
                 (HEAD_COUNTS, block.heads, len(heads)),

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -75,10 +75,8 @@ def _choose_group(size: int | None, given: dist.ProcessGroup | None) -> dist.Pro
         return group
     first = group.rank() // size * size
     members = dist.get_process_group_ranks(group)[first : first + size]
-    made: dist.ProcessGroup = dist.new_group(
-        members, backend="shoal", use_local_synchronization=True
-    )
-    return made
+    made = dist.new_group(members, backend="shoal", use_local_synchronization=True)
+    return cast(dist.ProcessGroup, made)
 
 
 def _feed(digest: Any, name: str, value: object) -> None:

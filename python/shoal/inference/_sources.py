@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from shoal.checkpoint import CheckpointError, _folder
 from shoal.checkpoint._errors import Fault
@@ -58,7 +58,9 @@ def empty_model(name: str | os.PathLike[str]) -> Any:
     """The Transformers model of that name, with its parameters on the meta device."""
     config = transformers.AutoConfig.from_pretrained(name)
     if getattr(config, "quantization_config", None):
-        raise ValueError(f"shoal: {name} is already quantised; give the model that it was made from")
+        raise ValueError(
+            f"shoal: {name} is already quantised; give the model that it was made from"
+        )
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     if kind is None:
         raise ValueError(
@@ -70,7 +72,7 @@ def empty_model(name: str | os.PathLike[str]) -> Any:
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model = kind._from_config(config)
     if model.can_generate() and _file(name, "generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(name)
@@ -88,7 +90,7 @@ def weights_in_files(model: nn.Module, name: str | os.PathLike[str]) -> Weights:
     stored: Weights = {}
     for path in paths:
         try:
-            keys = safe_open(path, "pt").keys()
+            keys = safe_open(path, "pt").keys()  # type: ignore[no-untyped-call]
         except SafetensorError as error:
             raise ValueError(f"shoal: {path} is damaged or incomplete: {error}") from None
         stored.update({key: partial(_mapped, path, key) for key in keys})
@@ -97,13 +99,12 @@ def weights_in_files(model: nn.Module, name: str | os.PathLike[str]) -> Weights:
 
 def load_whole(model: Any, name: str | os.PathLike[str], dtype: torch.dtype | None) -> nn.Module:
     """For files that Transformers has to convert."""
-    loaded: nn.Module
     loaded, report = type(model).from_pretrained(
         name, dtype=dtype or "auto", output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f'shoal: {name} lacks {len(missing)} weights, such as "{missing[0]}"')
-    return loaded
+    return cast(nn.Module, loaded)
 
 
 @contextmanager
@@ -170,9 +171,9 @@ def _match(model: nn.Module, stored: Weights) -> Weights:
     weights: Weights = {}
     for tensor, names in tied.items():
         found = (next((key for key in spellings(name) if key in stored), None) for name in names)
-        first, *others = [key for key in found if key] or [None]
-        if first is None:
+        if not (keys := [key for key in found if key]):
             raise UnmatchedError(f'it has no tensor "{names[0]}"')
+        first, *others = keys
         if (shape := stored[first]().shape) != tensor.shape:
             raise UnmatchedError(f'"{first}" is {list(shape)}, not {list(tensor.shape)}')
         for other in others:

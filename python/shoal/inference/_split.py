@@ -93,7 +93,9 @@ class Parts:
         if key not in self._matrices:
             self._matrices[key] = self._matrix(name, module, cut, weights)
         bias = None
-        if getattr(module, "bias", None) is not None and (cut.join != "sum" or not self._ranks.rank):
+        if getattr(module, "bias", None) is not None and (
+            cut.join != "sum" or not self._ranks.rank
+        ):
             bias = _rows(self._source[f"{name}.bias"](), cut).float().contiguous()
         join = getattr(native.inference.Join, cut.join)
         part = native.inference.Linear(self._matrices[key], bias, join, cut.starts)

@@ -30,7 +30,7 @@ class _Printer(TextStreamer):
 
     def put(self, value: Any) -> None:
         self.times.append(time.perf_counter())
-        super().put(value)
+        super().put(value)  # type: ignore[no-untyped-call]
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         try:
@@ -91,7 +91,9 @@ def _generate(options: argparse.Namespace) -> str:
     if printer.failure:
         raise printer.failure
     start, first, *later = printer.times
-    report = f"prompt: {ids.shape[1]} tokens in {first - start:.2f} s; output: {len(later) + 1} tokens"
+    report = (
+        f"prompt: {ids.shape[1]} tokens in {first - start:.2f} s; output: {len(later) + 1} tokens"
+    )
     return report + (f", {len(later) / (later[-1] - first):.1f} tokens/s" if later else "")
 
 

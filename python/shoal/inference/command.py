@@ -40,5 +40,7 @@ def run(options: argparse.Namespace) -> None:
     except ModuleNotFoundError as error:
         if error.name != "transformers":
             raise
-        raise CommandError("this command needs Transformers: pip install 'shoal[inference]'") from None
+        raise CommandError(
+            "this command needs Transformers: pip install 'shoal[inference]'"
+        ) from None
     print(stream(options), file=sys.stderr)
