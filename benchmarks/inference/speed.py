@@ -4,6 +4,7 @@ import importlib
 import math
 import os
 import statistics
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -52,12 +53,15 @@ def run(plan: Plan, targets: Targets) -> None:
         rates: Rates = {}
         with launch(partial(_prepare, model), 1, "shoal") as results:
             (bandwidth,) = results
+        print(f"torch reads {bandwidth / 1e9:.1f} GB/s", file=sys.stderr)
         for precision in options.precisions:
             for ranks in LAYOUTS:
                 chosen = [it for it in BY_PRECISION[precision] if it.ranks == ranks]
                 work = partial(_measure, model, chosen, options.workloads, plan.training.rounds)
                 with launch(work, ranks, "shoal", _take_two_cores) as results:
-                    rates.update(results)
+                    for contender, found in results:
+                        print(f"{model}, {contender}: {found}", file=sys.stderr)
+                        rates[contender] = found
         weights = sum(map(math.prod, models.shapes_of(model).values()))
         streams = {it: weights * it.bytes_a_weight * rates[it].get("decode", 0) for it in rates}
         bandwidth = max(bandwidth, *streams.values())
