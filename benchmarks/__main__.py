@@ -7,7 +7,8 @@ import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
-from benchmarks import against_mpi, checkpoint, memory, through_torch
+from benchmarks import against_mpi, checkpoint, memory, start_up, through_torch
+from benchmarks.arrays import section as arrays
 from benchmarks.float8 import arithmetic, convergence, wire
 from benchmarks.float8 import memory as float8_memory
 from benchmarks.hosts import HostError
@@ -16,8 +17,8 @@ from benchmarks.inference.options import InferenceOptions, add_inference_options
 from benchmarks.network import slow_link, two_hosts
 from benchmarks.plan import BUILD, SUITES, Plan
 from benchmarks.report import Targets
+from benchmarks.training import engine, step, update
 from benchmarks.training import memory as training_memory
-from benchmarks.training import step, update
 from benchmarks.training.options import TrainingOptions, add_training_options
 from shoal._command import list_of, one_of, positive_float, run_command
 from shoal._launch import usable_cores
@@ -27,6 +28,7 @@ from shoal.bench.sizes import parse_size
 _SECTIONS = {
     "mpi": against_mpi.run,
     "torch": through_torch.run_two_ranks,
+    "arrays": arrays.run,
     "eight-ranks": through_torch.run_eight_ranks,
     "memory": memory.run,
     "step": step.run_gpt2,
@@ -35,6 +37,7 @@ _SECTIONS = {
     "training-memory": training_memory.run,
     "update": update.run,
     "checkpoint": checkpoint.run,
+    **engine.SECTIONS,
     "inference": inference.run,
     "float8-casts": arithmetic.run_casts,
     "float8-layer": arithmetic.run_layer,
@@ -42,6 +45,7 @@ _SECTIONS = {
     "float8-step": wire.run_step,
     "float8-memory": float8_memory.run,
     "float8-convergence": convergence.run,
+    "start-up": start_up.run,
     "network-mpi": two_hosts.run_against_mpi,
     "network-torch": two_hosts.run_through_torch,
     "slow-link-mpi": slow_link.run_against_mpi,
@@ -80,7 +84,16 @@ def _describe_machine() -> str:
     folders = [*sys.path, *map(str, BUILD.glob("peers/*"))]
     versions = [
         f"{name} {found.version}"
-        for name in ("shoal", "torch", "torchao", "transformers", "deepspeed", "openmpi", "mpich")
+        for name in (
+            "shoal",
+            "torch",
+            "torchao",
+            "transformers",
+            "deepspeed",
+            "openmpi",
+            "mpich",
+            "mpi4py",
+        )
         if (found := next(iter(distributions(name=name, path=folders)), None))
     ]
     return (

@@ -5,20 +5,30 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shoal import checkpoint, float8, optim
+    from shoal import checkpoint, engine, float8, optim
     from shoal._init import init
     from shoal._memory import empty
     from shoal._topology import node_of, traffic, transport_to
+    from shoal.arrays import ArgumentError, Communicator, Error, Work
     from shoal.checkpoint import export_model, load_checkpoint, save_checkpoint
+    from shoal.engine import add_config_arguments, init_distributed, initialize
     from shoal.inference._init import init_inference
 
 __all__ = [
+    "ArgumentError",
+    "Communicator",
+    "Error",
+    "Work",
+    "add_config_arguments",
     "checkpoint",
     "empty",
+    "engine",
     "export_model",
     "float8",
     "init",
+    "init_distributed",
     "init_inference",
+    "initialize",
     "load_checkpoint",
     "node_of",
     "optim",
@@ -27,12 +37,16 @@ __all__ = [
     "transport_to",
 ]
 
-# These need torch, which takes seconds to import, so they load on first use.
+# Most of these need torch, which takes seconds to import, so they load on first use.
 _HOMES = {
+    **dict.fromkeys(("ArgumentError", "Communicator", "Error", "Work"), "shoal.arrays"),
+    "add_config_arguments": "shoal.engine",
     "empty": "shoal._memory",
     "export_model": "shoal.checkpoint",
     "init": "shoal._init",
+    "init_distributed": "shoal.engine",
     "init_inference": "shoal.inference._init",
+    "initialize": "shoal.engine",
     "load_checkpoint": "shoal.checkpoint",
     "node_of": "shoal._topology",
     "save_checkpoint": "shoal.checkpoint",
@@ -42,7 +56,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("checkpoint", "float8", "optim"):
+    if name in ("checkpoint", "engine", "float8", "huggingface", "optim"):
         return importlib.import_module(f"shoal.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")
@@ -51,6 +65,6 @@ def __getattr__(name: str) -> Any:
 
 
 if "torch" in sys.modules:
-    from shoal._backend import register as _register
+    from shoal._backend import register_if_built as _register
 
     _register()

@@ -8,6 +8,8 @@ from shoal._command import run_command
 from shoal.bench import command as bench
 from shoal.doctor import command as doctor
 from shoal.inference import command as generate
+from shoal.job import command as job
+from shoal.run import command as run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,11 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     doctor.add_options(doctor_parser)
     doctor_parser.set_defaults(run=doctor.run)
 
-    generate_parser = commands.add_parser(
-        "generate", help="stream text from a language model", description=generate.DESCRIPTION
-    )
-    generate.add_options(generate_parser)
-    generate_parser.set_defaults(run=generate.run)
+    for name, module, summary in (
+        ("run", run, "start a program's ranks"),
+        ("job", job, "print a Kubeflow manifest"),
+        ("generate", generate, "stream text from a language model"),
+    ):
+        command_parser = commands.add_parser(
+            name, help=summary, description=module.DESCRIPTION, allow_abbrev=False
+        )
+        module.add_options(command_parser)
+        command_parser.set_defaults(run=module.run)
 
     options = parser.parse_args(argv)
     return run_command(lambda: options.run(options))

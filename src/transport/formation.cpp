@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "base/log.h"
 #include "base/process.h"
+#include "host/placement.h"
 #include "host/rdma.h"
 #include "transport/census.h"
 #include "transport/store_forum.h"
@@ -50,12 +51,13 @@ std::string connect(const Formation& formation, Forum& forum, Transports& transp
     problem = fmt::format("on {} ({}), {}", node.name_of(node.rank()), host::host_name(),
                           error.message());
   }
+  const Contact mine = network ? network->contact() : Contact();
   std::vector<Contact> contacts;
   for (const std::string& packed :
-       forum.share(pack({problem, network ? network->address() : "", transports.place}))) {
+       forum.share(pack({problem, mine.address, mine.tripwire_address, transports.place}))) {
     const auto field = unpack(packed);
     if (!field.at(0).empty()) return field.at(0);
-    contacts.push_back({field.at(1), field.at(2)});
+    contacts.push_back({field.at(1), field.at(2), field.at(3)});
   }
 
   const auto last_call = [&node, find = formation.last_call](int rank) { return find(node, rank); };
@@ -72,13 +74,13 @@ std::string connect(const Formation& formation, Forum& forum, Transports& transp
   return "";
 }
 
-ucx::Route rdma_route(const host::RdmaChoice& rdma) {
+ucx::Route rdma_route(const host::RdmaChoice& rdma, const host::Interface& interface) {
   if (!rdma.has_hardware) fail(ErrorKind::system, "there is no RDMA device");
   if (!rdma.problem.empty()) throw Error(ErrorKind::system, rdma.problem);
   const std::string ports = fmt::format("{}", fmt::join(rdma.ports, ","));
   std::string reason = "UCX offers no RDMA transport";
   try {
-    if (ucx::Context::get({true, ports})->has_rdma()) return {true, ports};
+    if (ucx::Context::get({true, ports})->has_rdma()) return {true, ports, interface.name};
   } catch (const Error& error) {
     reason = error.message();
   }
@@ -101,11 +103,19 @@ void warn_of_fallback(const std::string& problem) {
                   problem));
 }
 
+// Ranks are given their own cores only once they have a group, so this looks ahead to those.
+host::RdmaChoice choose_ports(const shm::Node& node) {
+  host::RdmaChoice rdma = host::choose_rdma();
+  if (rdma.ports.size() < 2) return rdma;
+  const auto shares = host::divide(host::cores_in(host::allowed_cpus()), node.size());
+  return host::choose_rdma(host::system_root(), shares.at(node.rank()).cpus);
+}
+
 // RDMA if every rank can use it, and otherwise TCP on all.
 void connect_best(const Formation& formation, Forum& forum, Transports& transports,
                   const host::Interface& interface) {
   const shm::Rendezvous& all = formation.rendezvous;
-  const host::RdmaChoice rdma = host::choose_rdma();
+  const host::RdmaChoice rdma = choose_ports(*transports.node);
   const std::string mine = {rdma.has_hardware ? 'y' : 'n',
                             flag_setting("SHOAL_REQUIRE_RDMA") ? 'y' : 'n'};
   const auto answers = forum.share(mine);
@@ -118,7 +128,7 @@ void connect_best(const Formation& formation, Forum& forum, Transports& transpor
   if (has_hardware || is_required) {
     transports.place = fmt::format("{}, {}", host::host_name(), fmt::join(rdma.ports, ","));
     const std::string problem =
-        connect(formation, forum, transports, [&] { return rdma_route(rdma); });
+        connect(formation, forum, transports, [&] { return rdma_route(rdma, interface); });
     if (problem.empty()) return inform(fmt::format("rank {} uses {}", all.rank, rdma.description));
     if (is_required) {
       fail(ErrorKind::system, "SHOAL_REQUIRE_RDMA is set, but {}", problem);
@@ -144,13 +154,8 @@ void connect_best(const Formation& formation, Forum& forum, Transports& transpor
 }
 
 Transports form_across_nodes(const Formation& formation, StoreForum& forum, Store& store) {
-  const shm::Rendezvous& all = formation.rendezvous;
   try {
-    const Census census = take_census(forum, all.rank, all.label, store.host());
-    Transports transports{meet_node(formation, forum, census.leaders, census.crowded), {}, ""};
-    if (transports.node->roster().nodes() > 1) {
-      connect_best(formation, forum, transports, census.interface);
-    }
+    Transports transports = form_transports(formation, forum, store.host());
     forum.adjourn();
     return transports;
   } catch (const Error& error) {
@@ -176,6 +181,17 @@ Transports form_transports(const Formation& formation, Store& store) {
       continue;
     }
   }
+}
+
+Transports form_transports(const Formation& formation, Forum& forum,
+                           const std::optional<std::string>& store_host) {
+  const shm::Rendezvous& all = formation.rendezvous;
+  const Census census = take_census(forum, all.rank, all.label, store_host);
+  Transports transports{meet_node(formation, forum, census.leaders, census.crowded), {}, ""};
+  if (transports.node->roster().nodes() > 1) {
+    connect_best(formation, forum, transports, census.interface);
+  }
+  return transports;
 }
 
 Transports derive_transports(const Formation& formation, Forum& forum, const Transports& parent,

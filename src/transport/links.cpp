@@ -18,6 +18,9 @@ constexpr auto death_notice = 300ms;
 // A rank may have left because another died, and that is the better explanation.
 constexpr auto absence_notice = 2 * death_notice;
 
+constexpr auto farewell_time = 100ms;
+constexpr auto first_answer_time = 5s;
+
 bool has_passed(Clock::duration time, std::optional<Clock::time_point> since) {
   return since && Clock::now() - *since > time;
 }
@@ -28,11 +31,12 @@ std::span<const std::byte> bytes_of(std::string_view text) {
 
 }  // namespace
 
-Links::Links(shm::Node& node, ucx::Worker& worker, std::vector<Contact> contacts,
-             std::function<LastCall(int)> last_call)
+Links::Links(shm::Node& node, ucx::Worker& worker, ucx::Tripwire& tripwire,
+             std::vector<Contact> contacts, std::function<LastCall(int)> last_call)
     : node_(node),
       roster_(node.roster()),
       worker_(worker),
+      tripwire_(tripwire),
       contacts_(std::move(contacts)),
       last_call_(std::move(last_call)) {
   // An address has its worker's random identifier.
@@ -45,6 +49,7 @@ Links::Link& Links::link_to(int peer) {
   const auto [entry, is_new] = links_.try_emplace(peer);
   if (is_new) {
     worker_.connect(peer, contacts_[peer].address);
+    tripwire_.tie(roster_.rank(), peer, contacts_[peer].tripwire_address);
     ping(peer, entry->second);
   }
   return entry->second;
@@ -91,10 +96,24 @@ bool Links::is_silent(const Link& link) {
 
 void Links::read() {
   for (ucx::Bytes& note : worker_.collect_notes()) read(std::move(note));
-  for (const auto& [peer, reason] : worker_.collect_losses()) {
-    Link& link = link_to(peer);
-    if (!link.loss) link.loss = reason;
-    if (!link.ended_at) link.ended_at = Clock::now();
+  for (const auto& [peer, reason] : worker_.collect_losses()) lose(link_to(peer), reason);
+}
+
+void Links::lose(Link& link, const std::string& reason) {
+  if (!link.loss) link.loss = reason;
+  if (!link.ended_at) link.ended_at = Clock::now();
+}
+
+// A firewall may refuse the tripwire, but then the peer still answers over RDMA.
+void Links::check_tripwire() {
+  for (const auto& [peer, reason] : tripwire_.check()) {
+    if (tripwire_.has_reached(peer)) lose(link_to(peer), reason);
+    link_to(peer).refused_at = Clock::now();
+  }
+  for (auto& [peer, link] : links_) {
+    if (!link.has_answered && has_passed(first_answer_time, link.refused_at)) {
+      lose(link, "it refuses connections");
+    }
   }
 }
 
@@ -111,7 +130,7 @@ void Links::read(ucx::Bytes note) {
 
   const int peer = header.sender;
   Link& link = link_to(peer);
-  link.has_answered = true;
+  if (!std::exchange(link.has_answered, true)) worker_.note_answer(peer);
   switch (header.kind) {
     case Kind::ping:
       link.last_call = {header.number, text()};
@@ -237,6 +256,7 @@ std::optional<ucx::Bytes> Links::take_letter(int peer) {
 }
 
 bool Links::take_leave() {
+  check_tripwire();
   bool is_free = true;
   for (auto& [peer, link] : links_) {
     if (!std::exchange(link.was_told_goodbye, true)) {
@@ -244,7 +264,9 @@ bool Links::take_leave() {
       post_last_call(peer, Kind::goodbye);
     }
     if (link.loss || (node_.has_failed() && is_silent(link))) continue;
-    is_free &= link.has_said_farewell && worker_.unsent_notes(peer) == 0;
+    // One that has left wants only our farewell, and may be gone before our goodbye reaches it.
+    const bool is_served = link.has_left && has_passed(farewell_time, link.ended_at);
+    is_free &= (link.has_said_farewell || is_served) && worker_.unsent_notes(peer) == 0;
   }
   return is_free;
 }

@@ -2,8 +2,8 @@
 
 import argparse
 import json
-import os
 
+from shoal import launch
 from shoal._command import CommandError
 from shoal.doctor.layout import as_text
 from shoal.doctor.machine import Findings, core, examine_machine
@@ -20,9 +20,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     try:
         machine = examine_machine()
+        job = launch.find()
     except core.Error as error:
         raise CommandError(str(error).removeprefix("shoal: ")) from error
-    report = _job_report(machine) if "WORLD_SIZE" in os.environ else _report([machine], [])
+    report = (
+        _report([machine], []) if job.launcher == "none" else _job_report(machine, job.local_rank)
+    )
     if report is None:
         return
     print(json.dumps(report, indent=2) if options.json else as_text(report), flush=True)
@@ -30,7 +33,7 @@ def run(options: argparse.Namespace) -> None:
         raise CommandError(f"found {count} problem{'s' * (count > 1)}")
 
 
-def _job_report(machine: Findings) -> Findings | None:
+def _job_report(machine: Findings, local_rank: int) -> Findings | None:
     """None on the ranks that leave the report to another.
 
     They must not fail either: the launcher would end the one that reports.
@@ -47,7 +50,7 @@ def _job_report(machine: Findings) -> Findings | None:
                 "fix": "Fix that, or any problem that a node reports, and run the doctor again.",
             }
         )
-        return _report([machine], []) if os.environ.get("LOCAL_RANK", "0") == "0" else None
+        return _report([machine], []) if local_rank == 0 else None
 
 
 def _report(nodes: list[Findings], links: list[Findings]) -> Findings:

@@ -80,21 +80,36 @@ Worker::~Worker() {
   ucp_request_param_t forced{};
   forced.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   forced.flags = UCP_EP_CLOSE_FLAG_FORCE;
+  // UCX 1.13 aborts if it is made to close an RDMA connection that was never answered. A worker
+  // with one is left as it is: with nobody to call progress(), it does nothing.
+  bool must_abandon = false;
   for (const auto& [peer, connection] : connections_) {
     if (connection.endpoint == nullptr) continue;
+    if (context_->has_rdma() && !connection.has_answered) {
+      must_abandon = true;
+      continue;
+    }
     void* closing = api_.ucp_ep_close_nbx(connection.endpoint, &forced);
     if (UCS_PTR_IS_PTR(closing)) requests.push_back(closing);
   }
   // A receive that has begun cannot be cancelled, and ends with the worker.
   const auto give_up = deadline_after(Milliseconds(100));
-  for (void* request : requests) {
+  const auto finish = [&](void* request) {
     while (api_.ucp_request_check_status(request) == UCS_INPROGRESS && Clock::now() < give_up) {
       api_.ucp_worker_progress(handle_);
     }
     api_.ucp_request_free(request);
+  };
+  std::ranges::for_each(requests, finish);
+  // UCX 1.13 aborts if its answer to a peer that has just connected is still unsent.
+  const ucp_request_param_t plain{};
+  while (Clock::now() < give_up) {
+    void* flushing = api_.ucp_worker_flush_nbx(handle_, &plain);
+    if (!UCS_PTR_IS_PTR(flushing)) break;
+    finish(flushing);
   }
   fork_guard_.reset();
-  api_.ucp_worker_destroy(handle_);
+  must_abandon ? (void)new std::shared_ptr(context_) : api_.ucp_worker_destroy(handle_);
   if (registration_ != nullptr) api_.ucp_mem_unmap(context_->handle(), registration_);
 }
 
