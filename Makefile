@@ -14,7 +14,7 @@ CLANG_FORMAT = $$(command -v clang-format-14 || echo clang-format)
 CXX_FILES = $(shell find include src bindings tests benchmarks examples -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test lint format test-cpp test-asan test-tsan test-python test-torch-suite \
-	test-deepspeed test-float8 \
+	test-deepspeed test-float8 test-models \
 	test-network test-rdma test-paddle test-cluster test-kubernetes bench build-tests
 # The builds are parallel inside, and several targets share build/python.
 .NOTPARALLEL:
@@ -30,7 +30,8 @@ build: .venv/installed-base
 demo: build
 	.venv/bin/python -m shoal.demo $(ARGS)
 
-bench: .venv/installed-bench build/peers/openmpi/installed build/peers/mpich/installed | system-hosts
+bench: .venv/installed-bench build/peers/openmpi/installed build/peers/mpich/installed \
+		build/peers/llama-cpp/installed | system-hosts
 	$(call install_shoal,OFF,ON)
 	.venv/bin/python -m benchmarks $(ARGS)
 
@@ -97,6 +98,10 @@ test-kubernetes: build .venv/installed-test build/peers/kubernetes/installed | s
 	$(if $(CRDS),,$(error CRDS must name a folder of Kubeflow's CRDs: see docs/kubernetes.md))
 	CRDS="$(CRDS)" .venv/bin/pytest tests/cluster/test_api_server.py $(ARGS)
 
+# Inference of real models, which it downloads from the Hugging Face Hub.
+test-models: build .venv/installed-test
+	.venv/bin/pytest tests/inference/real_models.py -rP $(ARGS)
+
 test-torch-suite: build .venv/installed-test
 	.venv/bin/python tests/torch_suite/run.py $(ARGS)
 
@@ -143,6 +148,10 @@ system-base system-gtest system-format system-tidy system-hosts system-rdma syst
 .venv/installed-test .venv/installed-lint .venv/installed-bench: \
 		.venv/installed-%: .venv/installed-base
 	$(UV_INSTALL) --compile-bytecode --group $*
+	@touch $@
+
+build/peers/llama-cpp/installed: | .venv/installed-bench
+	scripts/build_llama_cpp.sh $(@D)
 	@touch $@
 
 build/peers/openmpi4/installed: PACKAGES := openmpi=4.1

@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
 # One program per folder.
-foreach(layer host kernels transport collectives sharding doctor launch rdma)
+foreach(layer host kernels transport collectives sharding inference doctor launch rdma)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   add_executable(${layer}_test ${sources})
   group_sources_by_folder(${layer}_test)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from shoal.arrays import ArgumentError, Communicator, Error, Work
     from shoal.checkpoint import export_model, load_checkpoint, save_checkpoint
     from shoal.engine import add_config_arguments, init_distributed, initialize
+    from shoal.inference._init import init_inference
 
 __all__ = [
     "ArgumentError",
@@ -26,6 +27,7 @@ __all__ = [
     "float8",
     "init",
     "init_distributed",
+    "init_inference",
     "initialize",
     "load_checkpoint",
     "node_of",
@@ -43,6 +45,7 @@ _HOMES = {
     "export_model": "shoal.checkpoint",
     "init": "shoal._init",
     "init_distributed": "shoal.engine",
+    "init_inference": "shoal.inference._init",
     "initialize": "shoal.engine",
     "load_checkpoint": "shoal.checkpoint",
     "node_of": "shoal._topology",

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from shoal._command import run_command
 from shoal.bench import command as bench
 from shoal.doctor import command as doctor
+from shoal.inference import command as generate
 from shoal.job import command as job
 from shoal.run import command as run
 
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module, summary in (
         ("run", run, "start a program's ranks"),
         ("job", job, "print a Kubeflow manifest"),
+        ("generate", generate, "stream text from a language model"),
     ):
         command_parser = commands.add_parser(
             name, help=summary, description=module.DESCRIPTION, allow_abbrev=False
