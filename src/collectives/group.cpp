@@ -105,6 +105,8 @@ void Group::check_members(std::span<const int> members, const std::string& new_n
     fail(ErrorKind::peer_lost, "{} of group \"{}\" {} before joining group \"{}\"",
          roster.name_of(*gone), roster.group_name(), fate, new_name);
   };
+  // This rank may be gone before its watchdog has told the other nodes.
+  if (const auto death = network != nullptr ? node.find_death() : std::nullopt) node.report(*death);
   const int dead_rank = node.has_failed() ? node.failure().dead_rank() : -1;
   check("died", [&](int member) {
     return member == dead_rank ||
@@ -114,8 +116,10 @@ void Group::check_members(std::span<const int> members, const std::string& new_n
   const auto place = std::ranges::find(members, roster.rank()) - members.begin();
   const int next = members[(place + 1) % members.size()];
   check("exited", [&](int member) {
+    // The news of a death on another node takes a moment.
+    if (network != nullptr && !is_slow) return false;
     if (roster.is_local(member)) return !node.peer(roster.local_rank(member))->is_alive();
-    return is_slow && member == next && network->is_gone(member);
+    return member == next && network->is_gone(member);
   });
 }
 

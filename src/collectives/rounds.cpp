@@ -71,6 +71,7 @@ std::span<const Signature> Rounds::agree(const Call& call, Supply supply, std::s
 
 std::span<const Signature> Rounds::open(const Call& call, Supply supply, std::size_t longest,
                                         double factor) {
+  previous_ = signatures_[node_.rank()];
   begin(call);
   exchange_signatures(supply, longest, factor, nullptr);
   return signatures_;
@@ -123,9 +124,14 @@ std::string Rounds::describe_this_call() const {
                      describe(signatures_[node_.rank()]));
 }
 
+// A stopped rank on another node cannot tell how far it came.
 std::string Rounds::describe_timeout() const {
-  return fmt::format("timed out in {}. The timeout is {:g} s. Missing:", describe_this_call(),
-                     seconds_in(timeout_));
+  const std::string known =
+      previous_.number == 0
+          ? ""
+          : fmt::format(" All ranks reached call {}, {}.", previous_.number, describe(previous_));
+  return fmt::format("timed out in {}. The timeout is {:g} s.{} Missing:", describe_this_call(),
+                     seconds_in(timeout_), known);
 }
 
 std::optional<Error> Rounds::find_trouble(bool patrol, Clock::time_point deadline) const {

@@ -82,6 +82,7 @@ class Rounds {
   std::uint64_t round_ = 0;
   std::atomic<std::uint64_t> calls_ = 0;
   std::vector<Signature> signatures_;
+  Signature previous_{};  // Across nodes, of the call before this one.
 };
 
 }  // namespace shoal

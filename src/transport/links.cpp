@@ -211,9 +211,8 @@ std::string Links::find_stalled() const {
   for (const auto& [peer, link] : links_) {
     if (!is_silent(link)) continue;
     lines += fmt::format(
-        "\n  {}: it does not answer, so it is stopped, or its host ({}) is down or cut off. As "
-        "far as is known, {}.",
-        roster_.name_of(peer), contacts_[peer].place, link.last_call.text);
+        "\n  {}: it does not answer, so it is stopped, or its host ({}) is down or cut off",
+        roster_.name_of(peer), contacts_[peer].place);
   }
   return lines;
 }

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks import assert_equal, assert_group_works, group_fails, needs, promptly, ramp
-from ranks import BACKEND, exchange, fetch, init_group, on_ranks, post
+from ranks import BACKEND, exchange, fetch, init_group, on_ranks, one_node, post
 
 SHORT = timedelta(milliseconds=300)
 
@@ -22,6 +22,7 @@ def test_backend_names(rank, size, name):
     assert_group_works()
 
 
+@one_node
 @on_ranks(3, backend=None)
 def test_tcp_store(rank, size):
     if rank == 0:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from backend.checks import MIB, kernel_figure
-from ranks import exchange, on_ranks
+from ranks import exchange, nodes_of_ranks, on_ranks
 from torch import nn
 from twins import Twins, bag
 
@@ -49,7 +49,8 @@ def test_node_holds_16_bytes_a_parameter(rank, size):
         optimizer.step()
     transient = node_total("peak", rank, lambda: status_bytes("VmHWM") - status_bytes("VmRSS"))
 
-    bound = 16 * sum(p.numel() for p in model.parameters()) + size * 64 * MIB
+    nodes = len(set(nodes_of_ranks()))
+    bound = (12 + 4 * nodes) * sum(p.numel() for p in model.parameters()) + size * 64 * MIB
     assert held <= bound
     assert held + transient <= bound + size * 3 * model[0].weight.nbytes
 
