@@ -88,6 +88,19 @@ def test_arguments_stay_text_and_output_shows_its_rank(shoal_run):
     assert sorted(run.errors.splitlines()) == ["[rank 0] no newline", "[rank 1] no newline"]
 
 
+@pytest.mark.parametrize("program", ["late.py", "-m late"])
+def test_the_program_stays_main_for_what_it_saves_at_exit(shoal_run, tmp_path, program):
+    (tmp_path / "late.py").write_text("""
+import atexit, os, pickle
+class State: pass
+atexit.register(lambda: print(bool(pickle.dumps(State())), os.path.isabs(__file__)))
+""")
+    words = [str(tmp_path / program)] if program.endswith(".py") else program.split()
+    path = f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
+    run = shoal_run("-n 1", None, *words, PYTHONPATH=path).ends_with(0)
+    assert run.output == "True True\n", run.errors
+
+
 def test_modules_and_executables(shoal_run):
     module = shoal_run("-n 1 -m platform")
     command = shoal_run("-n 2 --no-python -- sh -c", None, "echo $RANK; exit 0")

@@ -15,6 +15,7 @@ import signal
 import sys
 import threading
 import time
+import types
 from typing import Any, NoReturn
 
 _PR_SET_PDEATHSIG = 1
@@ -36,6 +37,26 @@ def _note_failure(settings: dict[str, Any], when: float, code: int, text: str | 
         notes.write(line.encode())
 
 
+def _run_as_main(kind: str, name: str) -> None:
+    """The program stays __main__ after its last line, for its threads and exit handlers.
+
+    runpy's public functions would put this file back, and pickle then finds none of its classes.
+    """
+    program = sys.modules["__main__"] = types.ModuleType("__main__")
+    if kind == "module":
+        sys.path.insert(0, os.getcwd())
+        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+        return
+    sys.path.insert(0, os.path.dirname(os.path.realpath(name)))
+    if not name.endswith(".py"):  # It may be a folder, an archive or bytecode.
+        runpy.run_path(name, run_name="__main__")
+        return
+    path = program.__file__ = os.path.join(os.getcwd(), name)
+    with open(path, "rb") as file:
+        code = compile(file.read(), path, "exec")
+    exec(code, vars(program))
+
+
 def _be_rank(settings: dict[str, Any], words: list[str]) -> None:
     if settings["kind"] == "executable":
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them.
@@ -43,12 +64,7 @@ def _be_rank(settings: dict[str, Any], words: list[str]) -> None:
         os.execvp(words[0], words)
     rank, sys.argv = os.getpid(), words
     try:
-        if settings["kind"] == "module":
-            sys.path.insert(0, os.getcwd())
-            runpy.run_module(words[0], run_name="__main__", alter_sys=True)
-        else:
-            sys.path.insert(0, os.path.dirname(os.path.realpath(words[0])))
-            runpy.run_path(words[0], run_name="__main__")
+        _run_as_main(settings["kind"], words[0])
     except BaseException as error:
         # Noted now: the peers fail as this rank shuts down, and may well be gone before it is.
         when = time.monotonic()
