@@ -11,7 +11,7 @@ from shoal import _settings, launch
 from shoal._backend import register
 from shoal._native import native
 from shoal.launch._cores import take_cores
-from shoal.launch._torch_store import open_torch_store
+from shoal.launch._torch_store import await_key, open_torch_store
 
 
 def init(backend: str = "shoal", *, timeout: timedelta | None = None) -> None:
@@ -30,6 +30,11 @@ def init(backend: str = "shoal", *, timeout: timedelta | None = None) -> None:
     if "shoal" not in backend:
         raise ValueError(f'shoal: the backend is {backend!r}, but CPU tensors must use "shoal"')
     job = launch.find()
+    if job.size == 1 and os.environ.get("PADDLE_TRAINERS_NUM", "1") != "1":
+        raise RuntimeError(
+            "shoal: paddle.distributed.launch started this process, and shoal.init() cannot find "
+            "its other ranks. Start it with `shoal run`, or use Communicator.from_all_gather."
+        )
     _form_group(job, backend, launch.DEFAULT_TIMEOUT if timeout is None else timeout)
     take_cores()
     if job.launcher != "none":
@@ -54,6 +59,17 @@ def _form_group(job: launch.Launch, backend: str, timeout: timedelta) -> None:
         return
     with launch.meet(job, timeout) as meeting:
         form_on(None if job.has_agent_store else open_torch_store(job, meeting, timeout))
+        if job.local_size < job.size:
+            # Accelerate refuses a job on several hosts without it, even one that has its group.
+            launch.export_address(job, job.host or _address_of_rank_0(job, meeting, timeout))
+
+
+def _address_of_rank_0(job: launch.Launch, meeting: launch.Store, timeout: timedelta) -> str:
+    """Collective. Rank 0 learns from another which of its addresses can be reached."""
+    address = meeting.host()
+    if address and job.rank == job.size - 1:
+        meeting.set("address", address)
+    return address or await_key(meeting, "address", timeout)
 
 
 def _log(job: launch.Launch) -> None:

@@ -15,6 +15,7 @@ from launchers import NAMES, Process, mpirun, run
 from ranks import exchange, on_ranks, run_ranks
 
 import shoal
+from shoal import launch
 
 RANK = [sys.executable, Path(__file__).with_name("without_torch.py")]
 
@@ -117,12 +118,34 @@ def init_in_a_pod(rank, size):
         shoal.init()
         assert shoal.transport_to(1 - rank) == "tcp/eth0"
         assert [os.environ[name] for name in ("RANK", "LOCAL_RANK")] == [str(rank), "0"]
+        assert (os.environ["MASTER_ADDR"], launch.find().launcher) == ("host0", "TrainJob")
         dist.barrier(dist.new_group())
         dist.destroy_process_group()
 
 
 def test_init_across_hosts_and_again(new_hosts):
     run_ranks(init_in_a_pod, 2, backend=None, hosts=new_hosts(2, loopback_names=True))
+
+
+EXPORTED_ADDRESS = """
+import os, shoal
+shoal.init()
+shoal.Communicator.from_env().barrier()
+os.write(1, f"<{os.environ['MASTER_ADDR']}>".encode())
+"""
+
+
+def test_init_under_bare_mpirun_tells_other_libraries_where_rank_0_is(new_hosts, tmp_path):
+    hosts = new_hosts(2)
+    (script := tmp_path / "script.py").write_text(EXPORTED_ADDRESS)
+    output = run([*mpirun("mpich", 2, hosts, tmp_path), sys.executable, script], tmp_path)
+    assert reports(output) == [str(hosts[0].address)] * 2
+
+
+@on_ranks(1, backend=None, env={"PADDLE_TRAINERS_NUM": "2"})
+def test_a_rank_of_paddles_launcher_never_trains_alone(rank, size):
+    with pytest.raises(RuntimeError, match=r"paddle\.distributed\.launch"):
+        shoal.init()
 
 
 two_cpus = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two CPUs")

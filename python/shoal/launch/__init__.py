@@ -18,6 +18,7 @@ while a group forms, and ranks may meet any number of times. Both calls are `sho
 
 import contextlib
 import importlib
+import os
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, Protocol
@@ -54,10 +55,20 @@ class Store(Protocol):
         """The address at which this rank reached the store, unless it keeps the store itself."""
 
 
+# A MASTER_ADDR of our own must not send later meetings to port 29500, which another job may have.
+_found_before_export: dict[str, Launch] = {}
+
+
 def find() -> Launch:
     """Reads the environment. Without a launcher, the job is this process."""
-    launch: Launch = core.Launch.find()
-    return launch
+    return _found_before_export.get(os.environ.get("MASTER_ADDR", "")) or core.Launch.find()
+
+
+def export_address(launch: Launch, address: str) -> None:
+    """Sets MASTER_ADDR for other libraries, unless it is set. find() goes on giving `launch`."""
+    if not os.environ.get("MASTER_ADDR"):
+        _found_before_export[address] = launch
+        os.environ["MASTER_ADDR"] = address
 
 
 @contextlib.contextmanager
