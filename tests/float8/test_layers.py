@@ -168,6 +168,17 @@ def test_a_frozen_weight_and_an_output_changed_in_place():
     torch.testing.assert_close(actual, [*expected[:2], None], rtol=0, atol=0)
 
 
+@every_recipe
+def test_a_gradient_penalty_reaches_the_weights(recipe):
+    def penalised(model):
+        (slope,) = torch.autograd.grad(model(input).sum(), input, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [model[0].weight, model[2].weight])
+
+    model, input = network(), torch.randn(9, 7, requires_grad=True)
+    for actual, expected in zip(penalised(converted(model, recipe)), penalised(model), strict=True):
+        assert 0 < (actual - expected).norm() < 0.2 * expected.norm()
+
+
 def test_compile_traces_a_converted_model_whole():
     model, input = converted(network(), "rowwise"), torch.randn(9, 7)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)

@@ -35,9 +35,15 @@ RECIPES = {
 def rounded(matrix: torch.Tensor, dtype: torch.dtype, scaling: str, rule: str) -> torch.Tensor:
     """`dequantize(quantize(matrix))` in one pass. A transposed matrix stays so, with no copy."""
     rows, columns = BLOCKS[scaling]
+    result: torch.Tensor
     if not matrix.is_contiguous() and matrix.T.is_contiguous():
-        return _round(matrix.T, dtype, columns, rows, rule).T  # type: ignore[no-any-return]
-    return _round(matrix, dtype, rows, columns, rule)  # type: ignore[no-any-return]
+        result = _round(matrix.T, dtype, columns, rows, rule).T
+    else:
+        result = _round(matrix, dtype, rows, columns, rule)
+    if torch.is_grad_enabled() and matrix.requires_grad:
+        # In a backward with create_graph, derivatives pass straight through the rounding.
+        return result + (matrix - matrix.detach())
+    return result
 
 
 class _Product(torch.autograd.Function):
@@ -51,7 +57,6 @@ class _Product(torch.autograd.Function):
         return _multiply(left, right.T).to(input.dtype)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         input, weight = ctx.saved_tensors
         recipe = RECIPES[ctx.recipe_name]
