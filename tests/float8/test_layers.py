@@ -179,6 +179,17 @@ def test_a_gradient_penalty_reaches_the_weights(recipe):
         assert 0 < (actual - expected).norm() < 0.2 * expected.norm()
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_an_encoder_with_hooks_evaluates_padded_batches():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    model.layers[0].register_forward_hook(lambda *_: None)
+    input, padding = torch.randn(2, 3, 8), torch.tensor([[0, 0, 1], [0, 0, 0]]).bool()
+    expected = model(input, src_key_padding_mask=padding)
+    actual = converted(model, "rowwise")(input, src_key_padding_mask=padding)
+    assert 0 < (actual - expected).norm() < 0.1 * expected.norm()
+
+
 def test_compile_traces_a_converted_model_whole():
     model, input = converted(network(), "rowwise"), torch.randn(9, 7)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)

@@ -91,6 +91,10 @@ def linear(
     input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: str
 ) -> torch.Tensor:
     """`torch.nn.functional.linear` by a recipe."""
+    if input.is_nested and input.layout == torch.strided:  # From nn.TransformerEncoder.
+        parts = input.unbind()
+        joined = linear(torch.cat(parts), weight, bias, recipe)
+        return torch.nested.as_nested_tensor(list(torch.split(joined, [len(p) for p in parts])))
     if torch.is_autocast_enabled("cpu"):
         input = input.to(torch.get_autocast_dtype("cpu"))
     *tokens, features = input.shape
