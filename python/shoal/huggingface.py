@@ -58,6 +58,11 @@ class Trainer(transformers.Trainer):
                 f"shoal: the TrainingArguments count {args.world_size} ranks, and there are "
                 f"{dist.get_world_size()}. Call shoal.init() before making them."
             )
+        # The Trainer shifts smoothed labels only if the unwrapped model's class is a causal one.
+        unwrap = self.accelerator.unwrap_model
+        self.accelerator.unwrap_model = lambda model, *rest, **options: unwrap(
+            model.module if isinstance(model, Engine) else model, *rest, **options
+        )
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The engine places it, and may have to shard or fill it first."""

@@ -84,6 +84,14 @@ def with_accelerate(rank):
     assert accelerator.gather(torch.tensor([rank])).tolist() == [0, 1]
 
 
+def with_smoothed_labels(folder, *kinds):
+    arguments = {"label_smoothing_factor": 0.1, "max_steps": 2, "save_strategy": "no"}
+    stock, ours = (trainer_for(kind, folder, arguments=arguments) for kind in kinds)
+    stock.train()
+    ours.train()
+    assert history(ours) == pytest.approx(history(stock), rel=1e-3)
+
+
 def with_trainers(rank, size, folder):
     import transformers
 
@@ -133,6 +141,8 @@ def with_trainers(rank, size, folder):
     first = transformers.AutoModelForCausalLM.from_pretrained(folder / "half" / "checkpoint-2")
     assert_close(half.model, first, 0)
     assert half.engine.optimizer.loss_scale > 1 and half.model.dtype == torch.float16
+
+    with_smoothed_labels(folder / "other", transformers.Trainer, Trainer)
 
     with pytest.raises(shoal.checkpoint.CheckpointError, match="cannot be resumed"):
         trainer_for(Trainer, folder / "other").train(str(folder / "stock" / "checkpoint-4"))
