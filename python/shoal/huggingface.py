@@ -138,6 +138,16 @@ class Trainer(transformers.Trainer):
             raise RuntimeError("shoal: weights= fills the model in train(), which must come first")
         return super()._wrap_model(model.to(self.args.device), training, dataloader)
 
+    def _prepare_input(self, data: Any) -> Any:
+        """As under DeepSpeed, floating-point inputs take the type of 16-bit weights."""
+        data = super()._prepare_input(data)
+        if self.engine is not None and isinstance(data, torch.Tensor) and data.is_floating_point():
+            if self.engine.bfloat16_enabled():
+                return data.bfloat16()
+            if self.engine.fp16_enabled():
+                return data.half()
+        return data
+
     # The engine clips inside its update, and knows the norm only after it.
 
     def _clip_grad_norm(self, model: nn.Module) -> None:

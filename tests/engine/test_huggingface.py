@@ -92,6 +92,19 @@ def with_smoothed_labels(folder, *kinds):
     assert history(ours) == pytest.approx(history(stock), rel=1e-3)
 
 
+class Regression(torch.nn.Linear):
+    def forward(self, features, labels):
+        return {"loss": torch.nn.functional.mse_loss(super().forward(features), labels)}
+
+
+def with_float_inputs(folder, kind):
+    arguments = {"bf16": True, "save_strategy": "no"}
+    trainer = trainer_for(kind, folder, Regression(4, 2), arguments)
+    trainer.train_dataset = [{"features": torch.ones(4), "labels": torch.full([2], 3.0)}] * 8
+    trainer.train()
+    assert history(trainer)[-3] < history(trainer)[0]
+
+
 def with_trainers(rank, size, folder):
     import transformers
 
@@ -143,6 +156,7 @@ def with_trainers(rank, size, folder):
     assert half.engine.optimizer.loss_scale > 1 and half.model.dtype == torch.float16
 
     with_smoothed_labels(folder / "other", transformers.Trainer, Trainer)
+    with_float_inputs(folder / "other", Trainer)
 
     with pytest.raises(shoal.checkpoint.CheckpointError, match="cannot be resumed"):
         trainer_for(Trainer, folder / "other").train(str(folder / "stock" / "checkpoint-4"))
