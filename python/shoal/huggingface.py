@@ -58,6 +58,11 @@ class Trainer(transformers.Trainer):
                 f"shoal: the TrainingArguments count {args.world_size} ranks, and there are "
                 f"{dist.get_world_size()}. Call shoal.init() before making them."
             )
+        # The Trainer shifts smoothed labels only if the unwrapped model's class is a causal one.
+        unwrap = self.accelerator.unwrap_model
+        self.accelerator.unwrap_model = lambda model, *rest, **options: unwrap(
+            model.module if isinstance(model, Engine) else model, *rest, **options
+        )
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The engine places it, and may have to shard or fill it first."""
@@ -132,6 +137,16 @@ class Trainer(transformers.Trainer):
         if self._weights is not None:
             raise RuntimeError("shoal: weights= fills the model in train(), which must come first")
         return super()._wrap_model(model.to(self.args.device), training, dataloader)
+
+    def _prepare_input(self, data: Any) -> Any:
+        """As under DeepSpeed, floating-point inputs take the type of 16-bit weights."""
+        data = super()._prepare_input(data)
+        if self.engine is not None and isinstance(data, torch.Tensor) and data.is_floating_point():
+            if self.engine.bfloat16_enabled():
+                return data.bfloat16()
+            if self.engine.fp16_enabled():
+                return data.half()
+        return data
 
     # The engine clips inside its update, and knows the norm only after it.
 

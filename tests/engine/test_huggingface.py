@@ -84,6 +84,27 @@ def with_accelerate(rank):
     assert accelerator.gather(torch.tensor([rank])).tolist() == [0, 1]
 
 
+def with_smoothed_labels(folder, *kinds):
+    arguments = {"label_smoothing_factor": 0.1, "max_steps": 2, "save_strategy": "no"}
+    stock, ours = (trainer_for(kind, folder, arguments=arguments) for kind in kinds)
+    stock.train()
+    ours.train()
+    assert history(ours) == pytest.approx(history(stock), rel=1e-3)
+
+
+class Regression(torch.nn.Linear):
+    def forward(self, features, labels):
+        return {"loss": torch.nn.functional.mse_loss(super().forward(features), labels)}
+
+
+def with_float_inputs(folder, kind):
+    arguments = {"bf16": True, "save_strategy": "no"}
+    trainer = trainer_for(kind, folder, Regression(4, 2), arguments)
+    trainer.train_dataset = [{"features": torch.ones(4), "labels": torch.full([2], 3.0)}] * 8
+    trainer.train()
+    assert history(trainer)[-3] < history(trainer)[0]
+
+
 def with_trainers(rank, size, folder):
     import transformers
 
@@ -133,6 +154,9 @@ def with_trainers(rank, size, folder):
     first = transformers.AutoModelForCausalLM.from_pretrained(folder / "half" / "checkpoint-2")
     assert_close(half.model, first, 0)
     assert half.engine.optimizer.loss_scale > 1 and half.model.dtype == torch.float16
+
+    with_smoothed_labels(folder / "other", transformers.Trainer, Trainer)
+    with_float_inputs(folder / "other", Trainer)
 
     with pytest.raises(shoal.checkpoint.CheckpointError, match="cannot be resumed"):
         trainer_for(Trainer, folder / "other").train(str(folder / "stock" / "checkpoint-4"))
