@@ -125,6 +125,7 @@ def test_unknown_layouts_stay_whole_with_a_notice(rank, size):
         (bloom, {}, "BloomForCausalLM has no tp_plan or injection_policy"),
         (bloom, {"injection_policy": policy}, "h.*.self_attention stays whole"),
         (make("mixtral"), {}, "mlp.experts stays whole"),
+        (make("gemma3n"), {}, "its activation sparsity"),
         (hooked, {}, "not plain nn.Linear"),
     ]:
         model, notices = notices_of(

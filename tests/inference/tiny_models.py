@@ -52,6 +52,19 @@ _FAMILIES = {
     "gpt-neox": ("GPTNeoXForCausalLM", _BERT | {"num_hidden_layers": 1}),
     "phi3": ("Phi3ForCausalLM", _LLAMA),
     "gemma2": ("Gemma2ForCausalLM", _LLAMA | {"head_dim": 8, "attn_logit_softcapping": None}),
+    "gemma3n": (
+        "Gemma3nForCausalLM",
+        _LLAMA
+        | {
+            "head_dim": 8,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "hidden_size_per_layer_input": 8,
+            "num_kv_shared_layers": 0,
+            "laurel_rank": 4,
+            "activation_sparsity_pattern": [0.95, 0.0],
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+    ),
     "mixtral": ("MixtralForCausalLM", _LLAMA | {"num_local_experts": 2, "intermediate_size": 32}),
     "bloom": ("BloomForCausalLM", {"hidden_size": 24, "n_head": 4, "n_layer": 1}),
     "gpt-j": ("GPTJForCausalLM", _GPT2 | {"rotary_dim": 4}),

@@ -172,6 +172,9 @@ def _understand(block: Block, origin: str, modules: dict[str, nn.Module]) -> Non
     if {_parent(name) for name in block.columns} != {block.owner}:
         raise _UnknownLayoutError(f"it is unclear which layers feed {block.row.split('.')[-1]}")
     owner = modules[block.owner]
+    if getattr(owner, "activation_sparsity", 0):
+        # Gemma 3n's plan splits these, though their cutoff comes from the mean of all features.
+        raise _UnknownLayoutError("its activation sparsity depends on all its features")
     inner = shape_of(modules[block.row])[1]
     widths = {name: shape_of(modules[name])[0] for name in block.columns}
     size = _number(owner, *_HEAD_SIZES)
