@@ -46,6 +46,20 @@ def test_folders(rank, size, tmp_path):
     assert shoal.init_inference(folder, dtype="fp32").dtype == torch.float32
 
 
+@on_ranks(1)
+def test_a_folder_loads_as_it_does_in_transformers(rank, size, tmp_path):
+    # Gemma computes its embedding's scale in the type that it is made in.
+    whole = make("gemma2").bfloat16()
+    folder = save(whole, tmp_path / "model")
+    (folder / "generation_config.json").unlink()
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_beams": 2}))
+
+    model = shoal.init_inference(folder, dtype=torch.float32)
+    assert model.generation_config.num_beams == 2
+    assert_same_model(model, type(whole).from_pretrained(folder, dtype=torch.float32))
+
+
 @on_ranks(2)
 def test_damaged_folders(rank, size, tmp_path):
     folder = save(make("llama"), tmp_path / "model")

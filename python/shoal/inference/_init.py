@@ -70,7 +70,7 @@ def _open(
 ) -> tuple[nn.Module, Weights]:
     if not isinstance(model, nn.Module | str | os.PathLike):
         raise TypeError(f"shoal: the model is a {type(model).__name__}, not a module or a name")
-    module = model if isinstance(model, nn.Module) else _sources.empty_model(model)
+    module = model if isinstance(model, nn.Module) else _sources.empty_model(model, options.dtype)
     if any(isinstance(part, SplitLayer) for part in module.modules()):
         raise ValueError("shoal: this model has already been through init_inference")
     if options.checkpoint:

@@ -54,7 +54,7 @@ def weights_in(model: nn.Module) -> Weights:
     return {name: tensor.detach for name, tensor in tensors.items()}
 
 
-def empty_model(name: str | os.PathLike[str]) -> Any:
+def empty_model(name: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
     """The Transformers model of that name, with its parameters on the meta device."""
     config = transformers.AutoConfig.from_pretrained(name)
     if getattr(config, "quantization_config", None):
@@ -73,9 +73,14 @@ def empty_model(name: str | os.PathLike[str]) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        model = kind._from_config(config)
+        model = kind._from_config(config, dtype=dtype or config.dtype)
     if model.can_generate() and _file(name, "generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    elif model.can_generate():
+        # Older models keep these settings in config.json, and AutoConfig drops them.
+        model.generation_config = transformers.GenerationConfig.from_pretrained(
+            name, config_file_name="config.json", _from_model_config=True
+        )
     return model
 
 
