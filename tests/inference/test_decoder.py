@@ -1,6 +1,7 @@
 """The C++ decoder under everything that Transformers may ask of a model."""
 
 import copy
+import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +18,7 @@ from tiny_models import (
     prompt,
     split,
 )
-from transformers import DynamicCache
+from transformers import AttentionInterface, DynamicCache
 
 import shoal
 
@@ -147,7 +148,19 @@ def test_other_calls_take_the_general_path(rank, size):
 def test_other_model_options_select_the_general_path(rank, size):
     hooked = make("qwen2")
     hooked.model.norm.register_forward_hook(lambda _, __, output: -output)
+    bidirectional = make("llama")
+    bidirectional.model.layers[0].self_attn.is_causal = False
+
+    def sharper(module, query, *others, **options):
+        return AttentionInterface()["sdpa"](module, 3 * query, *others, **options)
+
+    AttentionInterface.register("sharper", sharper)
+    wrapped = make("llama")
+    wrapped.forward = functools.partial(type(wrapped).forward, wrapped)
     for whole, notice in [
+        (bidirectional, "is_causal=False"),
+        (make("llama", attn_implementation="sharper"), "attn_implementation='sharper'"),
+        (wrapped, "a replaced forward"),
         (make("llama", hidden_act="gelu"), "GELUActivation"),
         (make("gpt2", add_cross_attention=True), "add_cross_attention"),
         (hooked, "the hook on model.norm"),

@@ -21,6 +21,7 @@ _ACTIVATIONS = {
     "GELUTanh": "gelu_tanh",
     "FastGELUActivation": "gelu_tanh",
 }
+_ATTENTIONS = (None, "eager", "sdpa", "flex_attention")
 _HARMLESS = (SplitLayer, nn.ModuleList, nn.Dropout)
 
 
@@ -42,8 +43,14 @@ def _check(model: Any, *others: type) -> None:
     """The decoder does not call the modules, so they must be the ones that it stands for."""
     if not getattr(model.config, "is_causal", True):
         raise UnsupportedError("is_causal=False")
+    if (attention := model.config._attn_implementation) not in _ATTENTIONS:
+        raise UnsupportedError(f"attn_implementation={attention!r}")
+    if "forward" in vars(model):
+        raise UnsupportedError("a replaced forward")
     for name, module in model.named_modules():
         kind = type(module)
+        if not getattr(module, "is_causal", True):
+            raise UnsupportedError(f"is_causal=False ({name})")
         if name and has_hooks(module):
             raise UnsupportedError(f"the hook on {name}")
         is_known = kind.__module__ == type(model).__module__ or kind.__name__ in _ACTIVATIONS
@@ -122,9 +129,9 @@ def _describe_llama(model: Any, plan: Plan) -> Any:
 
 
 def _describe_gpt2(model: Any, plan: Plan) -> Any:
-    _check(model, nn.LayerNorm, nn.Embedding)
     if model.config.add_cross_attention:
         raise UnsupportedError("add_cross_attention")
+    _check(model, nn.LayerNorm, nn.Embedding)
     body = model.transformer
 
     def describe(block: Any) -> Any:
