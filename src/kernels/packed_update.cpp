@@ -11,8 +11,8 @@ namespace shoal::kernels {
 void update_packed(const UpdateSettings& settings, const UpdateArgs& args,
                    const PackedMoments& moments, std::size_t first, std::size_t last) {
   constexpr std::size_t run = 4 * packed_block;
-  alignas(cache_line) std::array<float, run> means;
-  alignas(cache_line) std::array<float, run> squares;
+  alignas(cache_line) std::array<float, run> means{};
+  alignas(cache_line) std::array<float, run> squares{};
   const std::uint64_t seeds = scramble(scramble(moments.seed) + args.step);
 
   for (std::size_t at = first; at < last; at += run) {
@@ -28,6 +28,12 @@ void update_packed(const UpdateSettings& settings, const UpdateArgs& args,
     part.first_moment = mean.data;
     part.second_moment = square.data;
     update(settings, part);
+    // A finite gradient's square may overflow, and infinity would turn its whole block into NaN.
+    // The mean is held to the square's root, so that the next steps stay small.
+    for (std::size_t i = 0; i < run; ++i) {
+      squares[i] = std::min(squares[i], 0x1p120f);
+      means[i] = std::min(std::max(means[i], -0x1p60f), 0x1p60f);
+    }
 
     const auto rounding = [&](std::uint32_t bits) {
       return PackOptions{.seed = bits, .first_element = moments.first_element + at};

@@ -145,3 +145,14 @@ def test_bad_arguments_are_named(rank, size):
         make(wire="fp8")
     with pytest.raises(ValueError, match="is float64, which state"):
         make(torch.float64)
+
+
+def test_a_gradient_whose_square_overflows_leaves_all_weights_finite():
+    weight = nn.Parameter(torch.ones(300))
+    optimizer = shoal.optim.AdamW([weight], state="float8")
+    for spike in (1e22, 1, 1):
+        weight.grad = torch.ones(300)
+        weight.grad[7] = spike
+        optimizer.step()
+    assert optimizer.skipped_steps == 0
+    assert (weight - 1).abs().max() < 0.1
