@@ -6,6 +6,7 @@
 #include <random>
 
 #include "ranks.h"
+#include "transport/ucx/tripwire.h"
 
 namespace shoal::testing {
 namespace {
@@ -51,6 +52,7 @@ TEST(Heap, KnowsOnlyRangesInsideItsBlocks) {
 }
 
 TEST(Heap, AWithdrawnBlockKeepsItsContentsAndIgnoresLateWrites) {
+  const ucx::Tripwire loads_ucx("lo");  // Which hooks the functions that map memory.
   shm::Heap heap;
   const std::span block(heap.allocate(64 * kib), 64 * kib);
   const shm::Mapping peers_view(heap.descriptor(), 0, block.size());

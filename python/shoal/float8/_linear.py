@@ -35,11 +35,11 @@ RECIPES = {
 def rounded(matrix: torch.Tensor, dtype: torch.dtype, scaling: str, rule: str) -> torch.Tensor:
     """`dequantize(quantize(matrix))` in one pass. A transposed matrix stays so, with no copy."""
     rows, columns = BLOCKS[scaling]
-    result: torch.Tensor
-    if not matrix.is_contiguous() and matrix.T.is_contiguous():
-        result = _round(matrix.T, dtype, columns, rows, rule).T
-    else:
-        result = _round(matrix, dtype, rows, columns, rule)
+    result: torch.Tensor = (
+        _round(matrix.T, dtype, columns, rows, rule).T
+        if not matrix.is_contiguous() and matrix.T.is_contiguous()
+        else _round(matrix, dtype, rows, columns, rule)
+    )
     if torch.is_grad_enabled() and matrix.requires_grad:
         # In a backward with create_graph, derivatives pass straight through the rounding.
         return result + (matrix - matrix.detach())
