@@ -10,7 +10,7 @@ UV_INSTALL := .venv/bin/uv pip install --system-certs --python .venv/bin/python
 CTEST := ctest --output-on-failure --no-tests=error --test-dir
 
 # Versions of clang-format disagree, and the sources follow version 14.
-CLANG_FORMAT = $$(command -v clang-format-14 || echo clang-format)
+CLANG_FORMAT = clang-format-22
 CXX_FILES = $(shell find include src bindings tests benchmarks examples -name '*.cpp' -o -name '*.h' \
 	-o -name '*.cu' -o -name '*.cuh')
 
@@ -147,10 +147,10 @@ include scripts/elsewhere.mk
 
 # Set-up
 
-system-base: PACKAGES := g++ cmake ninja-build libhwy-dev libfmt-dev libxxhash-dev libucx-dev \
+system-base: PACKAGES := g++ cmake ninja-build libhwy-dev libpmix-dev libxxhash-dev libucx-dev \
 	libhwloc-dev python3-venv python3-dev ca-certificates
 system-gtest: PACKAGES := libgtest-dev libgmock-dev
-system-format: PACKAGES := 'clang-format-14|clang-format'
+system-format: PACKAGES := clang-format-22
 system-tidy: PACKAGES := clang-tidy
 system-rdma: PACKAGES := qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers
 system-slurm: PACKAGES := slurmctld slurmd slurm-client
@@ -197,7 +197,7 @@ build/peers/%/installed: pyproject.toml | .venv/installed-uv
 
 # GPUs: see docs/accelerators.md.
 
-GPU_PYTHON ?= python3.12
+GPU_PYTHON ?= 3.12
 GPU_TORCH ?= 2.11
 .PHONY: test-gpu pack-gpu build-hip
 
@@ -205,8 +205,8 @@ GPU_TORCH ?= 2.11
 test-gpu: $(if $(wildcard packages/shoal),,build-tests .venv/installed-gpu)
 	$(PYTHON) tests/gpu/run.py $(ARGS)
 
-pack-gpu: build/peers/hwloc/installed | .venv/installed-uv system-base
-	scripts/pack_gpu.sh $(GPU_PYTHON) $(GPU_TORCH) build/peers/hwloc
+pack-gpu: $(foreach peer,hwloc openmpi mpich,build/peers/$(peer)/installed) | .venv/installed-uv system-base
+	scripts/pack_gpu.sh $(GPU_PYTHON) $(GPU_TORCH) build/peers
 
 build-hip: $(patsubst src/gpu/%.cu,build/hip/%.o,$(wildcard src/gpu/*.cu))
 build/hip/%.o: src/gpu/%.cu $(wildcard src/gpu/*h src/kernels/*.h)

@@ -13,8 +13,7 @@ else()
 endif()
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/shoal)
-install(TARGETS shoal EXPORT shoal LIBRARY ${component})
-install(DIRECTORY include/shoal TYPE INCLUDE ${component})
+install(TARGETS shoal EXPORT shoal LIBRARY ${component} FILE_SET HEADERS ${component})
 install(EXPORT shoal FILE shoal-config.cmake NAMESPACE shoal:: DESTINATION ${package_dir}
   ${component})
 write_basic_package_version_file(shoal-config-version.cmake COMPATIBILITY SameMinorVersion)

@@ -54,6 +54,6 @@ build/peers/hwloc/installed: | system-base
 	@touch $@
 
 build/peers/aarch64/installed:
-	scripts/make_sysroot.sh $(@D) arm64 libstdc++6 libhwy-dev libfmt-dev libxxhash-dev libucx-dev \
+	scripts/make_sysroot.sh $(@D) arm64 libstdc++6 libhwy-dev libpmix-dev libxxhash-dev libucx-dev \
 		libhwloc-dev libgtest-dev libgmock-dev
 	@touch $@

@@ -1,19 +1,19 @@
 find_package(GTest REQUIRED)
 
 # One program per folder.
-foreach(layer host kernels transport collectives sharding inference doctor launch rdma)
+foreach(layer host kernels transport rendezvous collectives training inference rdma)
   file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   add_executable(${layer}_test ${sources})
-  group_sources_by_folder(${layer}_test)
+  group_sources_by_layer(${layer}_test)
   target_include_directories(${layer}_test PRIVATE ${PROJECT_SOURCE_DIR}/src .)
   target_link_libraries(${layer}_test
-    PRIVATE shoal fmt::fmt hwy::hwy GTest::gmock GTest::gtest_main)
+    PRIVATE shoal hwy::hwy GTest::gmock GTest::gtest_main)
   add_test(NAME ${layer} COMMAND ${layer}_test)
   set_tests_properties(${layer} PROPERTIES TIMEOUT 900)
 endforeach()
 
 # The same tests again, with the ranks dealt to uneven nodes that are joined by UCX.
-foreach(layer collectives sharding)
+foreach(layer collectives training)
   add_test(NAME ${layer}-across-nodes COMMAND ${layer}_test
     --gtest_filter=-Sizes.Counts*:Sizes.ManyRanks:LongCalls.*:*Cluster*)
   set_tests_properties(${layer}-across-nodes PROPERTIES

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <fmt/format.h>
-
+#include <format>
 #include <fstream>
 
 #include "ranks.h"
@@ -32,32 +31,32 @@ class MockSystem {
   // Makes mlx5_<number>, with one active port. NUMA node n has CPUs 4n to 4n + 3.
   void add_device(int number, const std::string& link_layer = "InfiniBand", int numa_node = 0,
                   int gigabits = 200) const {
-    const std::string device = fmt::format("sys/class/infiniband/mlx5_{}/", number);
+    const std::string device = std::format("sys/class/infiniband/mlx5_{}/", number);
     write(device + "device/numa_node", std::to_string(numa_node));
-    write(device + "device/local_cpulist", fmt::format("{}-{}", 4 * numa_node, 4 * numa_node + 3));
+    write(device + "device/local_cpulist", std::format("{}-{}", 4 * numa_node, 4 * numa_node + 3));
     std::filesystem::create_symlink("../../bus/pci/drivers/mlx5_core",
                                     root() / device / "device/driver");
     write(port(number) + "state", "4: ACTIVE");
     write(port(number) + "link_layer", link_layer);
-    write(port(number) + "rate", fmt::format("{} Gb/sec (4X HDR)", gigabits));
+    write(port(number) + "rate", std::format("{} Gb/sec (4X HDR)", gigabits));
     for (int index = 0; index < 16; ++index) {
-      write(port(number) + fmt::format("gids/{}", index),
+      write(port(number) + std::format("gids/{}", index),
             "0000:0000:0000:0000:0000:0000:0000:0000");
     }
-    write(fmt::format("sys/class/infiniband_verbs/uverbs{}/ibdev", number),
-          fmt::format("mlx5_{}", number));
-    write(fmt::format("dev/infiniband/uverbs{}", number), "");
+    write(std::format("sys/class/infiniband_verbs/uverbs{}/ibdev", number),
+          std::format("mlx5_{}", number));
+    write(std::format("dev/infiniband/uverbs{}", number), "");
   }
 
   void add_gid(int number, int index) const {
-    write(port(number) + fmt::format("gids/{}", index), "0000:0000:0000:0000:0000:ffff:c000:0201");
-    write(port(number) + fmt::format("gid_attrs/types/{}", index),
+    write(port(number) + std::format("gids/{}", index), "0000:0000:0000:0000:0000:ffff:c000:0201");
+    write(port(number) + std::format("gid_attrs/types/{}", index),
           index % 2 == 0 ? "IB/RoCE v1" : "RoCE v2");
-    write(port(number) + fmt::format("gid_attrs/ndevs/{}", index), "net1");
+    write(port(number) + std::format("gid_attrs/ndevs/{}", index), "net1");
   }
 
   static std::string port(int number) {
-    return fmt::format("sys/class/infiniband/mlx5_{}/ports/1/", number);
+    return std::format("sys/class/infiniband/mlx5_{}/ports/1/", number);
   }
 
  private:

@@ -11,7 +11,7 @@ from benchmarks.mpi_libraries import LIBRARIES, Mpi, prefix_of
 from benchmarks.plan import BUILD, MAIN_SUITE, Plan, Timings, collect
 from benchmarks.report import Speedups, Targets, only, print_timings, speedups
 from shoal._command import CommandError
-from shoal._launch import usable_cores
+from shoal.launch._spawn import usable_cores
 from shoal.bench.cells import Cell, Result
 
 _RANKS = 2

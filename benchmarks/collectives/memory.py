@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from benchmarks.plan import MAIN_SUITE, Plan
 from benchmarks.report import Targets, print_table
-from shoal._launch import launch
+from shoal.launch._spawn import spawn
 from shoal.bench.cells import Cell
 from shoal.bench.measure import new_group
 from shoal.bench.sizes import format_size
@@ -25,7 +25,7 @@ def run(plan: Plan, targets: Targets) -> None:
     figures = {}
     for ranks in (2, 8):
         cells = plan.cells(MAIN_SUITE, ranks)
-        with launch(partial(_measure, cells), ranks, "shoal") as results:
+        with spawn(partial(_measure, cells), ranks, "shoal") as results:
             figures[ranks] = list(results)
 
     largest = format_size(max(cell.size for cell in cells))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from benchmarks.deepspeed_peer import deepspeed_contender
 from benchmarks.plan import MAIN_SUITE, Plan, Timings, collect
 from benchmarks.report import Targets, print_timings, speedups
-from shoal._launch import Place, launch, usable_cores
+from shoal.launch._spawn import Place, spawn, usable_cores
 from shoal.bench.cells import Cell, Result
 from shoal.bench.lockstep import Lockstep
 from shoal.bench.measure import backend_contender, measure
@@ -68,5 +68,5 @@ def measure_cells(
         for cell in cells:
             yield from measure(cell, contenders, lockstep, seconds)
 
-    with launch(work, ranks, "shoal", place) as results:
+    with spawn(work, ranks, "shoal", place) as results:
         return collect(results)

@@ -13,7 +13,7 @@ from benchmarks.plan import Plan
 from benchmarks.report import Targets, print_table
 from benchmarks.training.timing import median_seconds
 from benchmarks.training.trainers import keep_freed_memory
-from shoal._launch import launch
+from shoal.launch._spawn import spawn
 from shoal.float8._recipes import RECIPES
 
 _E4M3 = torch.float8_e4m3fn
@@ -81,7 +81,7 @@ def run_casts(plan: Plan, targets: Targets) -> None:
                 )
 
     rows = []
-    with launch(work, 1, "shoal") as results:
+    with spawn(work, 1, "shoal") as results:
         for name, count, kept, times in results:
             ratio = times["peer"] / times["Shoal"]
             size = f"{count:,}{', kept' * kept}"
@@ -120,7 +120,7 @@ def run_layer(plan: Plan, targets: Targets) -> None:
         for shape, repeats in shapes.items():
             yield seconds_of(layer_calls(*shape), repeats, 3 * plan.training.rounds)
 
-    with launch(work, 1, "shoal") as results:
+    with spawn(work, 1, "shoal") as results:
         columns = list(results)
     costs = [{name: t / times["float32"] for name, t in times.items()} for times in columns]
     rows = [

@@ -14,7 +14,7 @@ import shoal
 from benchmarks.plan import BUILD, Plan
 from benchmarks.report import Targets, print_table
 from shoal._command import CommandError
-from shoal._launch import launch
+from shoal.launch._spawn import spawn
 from shoal.demo.model import Gpt
 from shoal.demo.text import python_reference
 from shoal.float8._recipes import RECIPES
@@ -94,7 +94,7 @@ def measure(variant: str, steps: int = _STEPS) -> Curves:
         os.environ["SHOAL_SPLIT"] = "2"
 
     ranks, place = (2, on_its_own_node) if "wire" in VARIANTS[variant] else (1, None)
-    with launch(work, ranks, "shoal", place) as results:
+    with spawn(work, ranks, "shoal", place) as results:
         return list(results)
 
 

@@ -14,7 +14,7 @@ from benchmarks.training.memory import TOKENS, node_total
 from benchmarks.training.models import gpt2
 from benchmarks.training.timing import median_seconds
 from benchmarks.training.trainers import TRAINERS, keep_freed_memory
-from shoal._launch import Place, launch
+from shoal.launch._spawn import Place, spawn
 
 _MOST_BYTES = 10.5
 _COLUMNS = ["resident", "in use"]
@@ -45,7 +45,7 @@ def _held(trainer: str, shrink: bool, nodes: int = 1, place: Place | None = None
         count = sum(parameter.numel() for parameter in model.parameters())
         yield [(mark - start) * 2**20 / count / nodes for mark in marks]
 
-    with launch(work, 2, "shoal", place) as results:
+    with spawn(work, 2, "shoal", place) as results:
         (figures,) = results
     return figures
 
@@ -75,7 +75,7 @@ def run(plan: Plan, targets: Targets) -> None:
     table = ([nodes, options, *(f"{each:.2f}" for each in held)] for nodes, options, held in rows)
     print_table(["nodes", "options", *_COLUMNS], table, text_columns=2)
 
-    with launch(_update_seconds, 1, "shoal") as results:
+    with spawn(_update_seconds, 1, "shoal") as results:
         (times,) = results
     figures = (f"{1e9 * t / _UPDATED:.2f} ns with {name} moments" for name, t in times.items())
     print(f"On one thread, `step()` takes for each parameter {' and '.join(figures)}.\n")

@@ -15,7 +15,7 @@ from benchmarks.report import Targets, print_table
 from benchmarks.training.models import gpt2
 from benchmarks.training.timing import median_seconds
 from benchmarks.training.trainers import TRAINERS, keep_freed_memory
-from shoal._launch import launch
+from shoal.launch._spawn import spawn
 
 _COUNTS = {"64 MiB": 2**24, "256 KiB": 2**16}
 _LEAST_ALL_REDUCE = 3.5
@@ -63,7 +63,7 @@ def run_collectives(plan: Plan, targets: Targets) -> None:
                 yield name, size, {wire: seconds / repeats for wire, seconds in times.items()}
 
     rows = []
-    with two_hosts(1, GIGABIT) as cluster, launch(work, 2, "shoal", cluster.place) as results:
+    with two_hosts(1, GIGABIT) as cluster, spawn(work, 2, "shoal", cluster.place) as results:
         for name, size, times in results:
             figures = (f"{1e3 * t:.2f} ({times['exact'] / t:.2f}x)" for t in times.values())
             rows.append([name, size, *figures])
@@ -88,7 +88,7 @@ def run_step(plan: Plan, targets: Targets) -> None:
             yield name, median_seconds(step, plan.training.rounds)[name], losses[-1]
             del trainer, step
 
-    with two_hosts(1, GIGABIT) as cluster, launch(work, 2, "gloo", cluster.place) as results:
+    with two_hosts(1, GIGABIT) as cluster, spawn(work, 2, "gloo", cluster.place) as results:
         measured = {name: (seconds, loss) for name, seconds, loss in results}
     ratios = {name: measured["ddp"][0] / seconds for name, (seconds, _) in measured.items()}
     rows = [

@@ -24,7 +24,7 @@ class Generator(Protocol):
 
 @dataclass(frozen=True)
 class Contender:
-    engine: str
+    runtime: str
     weights: str
     ranks: int
 
@@ -34,17 +34,17 @@ class Contender:
         return 4 if self.weights == "float32" else 2 if "16" in self.weights else 34 / 32
 
     def start(self, model: str) -> Generator:
-        if self.engine == "llama.cpp":
+        if self.runtime == "llama.cpp":
             return LlamaCpp(model, self.weights)
         dtype = torch.float32 if self.weights == "float32" else torch.bfloat16
-        if self.engine == "Shoal":
+        if self.runtime == "Shoal":
             return _Generate(
                 shoal.init_inference(folder_of(model), dtype=dtype, weights=self.weights)
             )
         from transformers import LlamaForCausalLM
 
         module = LlamaForCausalLM.from_pretrained(folder_of(model), dtype=dtype)
-        if self.engine == "DeepSpeed":
+        if self.runtime == "DeepSpeed":
             options = {"dtype": dtype, "tensor_parallel": {"tp_size": self.ranks}}
             module = start_deepspeed().init_inference(module, **options)
         return _Generate(module)

@@ -19,7 +19,7 @@ from benchmarks.inference.contenders import BY_PRECISION, LAYOUTS, Contender
 from benchmarks.plan import Plan
 from benchmarks.report import Targets, print_table
 from benchmarks.training.timing import median_seconds
-from shoal._launch import launch
+from shoal.launch._spawn import spawn
 
 # Sequences, the tokens of each prompt, and new tokens.
 Workload = tuple[int, int, int]
@@ -53,7 +53,7 @@ def run(plan: Plan, targets: Targets) -> None:
     importlib.import_module("transformers.models.llama.modeling_llama")
     for model in ["tiny"] if plan.training.shrink else options.models:
         rates: Rates = {}
-        with launch(partial(prepare, model), 1, "shoal") as results:
+        with spawn(partial(prepare, model), 1, "shoal") as results:
             (bandwidth,) = results
         print(f"torch reads {bandwidth / 1e9:.1f} GB/s", file=sys.stderr)
         for precision in options.precisions:
@@ -66,7 +66,7 @@ def run(plan: Plan, targets: Targets) -> None:
         bandwidth = max(bandwidth, *streams.values())
         _print(model, rates, streams, bandwidth)
         for contender in rates:
-            if contender.engine == "Shoal":
+            if contender.runtime == "Shoal":
                 _judge(model, contender, rates, streams[contender] / bandwidth, targets)
                 _judge_context(model, contender, rates[contender], bandwidth, targets)
 
@@ -76,7 +76,7 @@ def measure(
 ) -> Rates:
     """The contenders all have the same number of ranks."""
     work = partial(_measure, model, contenders, workloads, rounds)
-    with launch(work, contenders[0].ranks, "shoal", _take_two_cores) as results:
+    with spawn(work, contenders[0].ranks, "shoal", _take_two_cores) as results:
         return dict(results)
 
 
@@ -125,14 +125,14 @@ def _measure(
 
 
 def _runs_long_context(contender: Contender) -> bool:
-    return contender.engine == "Shoal" and contender.weights in _LONG_CONTEXT_WEIGHTS
+    return contender.runtime == "Shoal" and contender.weights in _LONG_CONTEXT_WEIGHTS
 
 
 def _print(model: str, rates: Rates, streams: dict[Contender, float], bandwidth: float) -> None:
     measured = [key for key in _HEADS if any(key in it for it in rates.values())]
     rows = [
         [
-            *(it.engine, it.weights, LAYOUTS[it.ranks]),
+            *(it.runtime, it.weights, LAYOUTS[it.ranks]),
             *(f"{rates[it][key]:,.1f}" if key in rates[it] else "" for key in measured),
             f"{streams[it] / 1e9:.1f}" if streams[it] else "",
         ]
@@ -142,13 +142,13 @@ def _print(model: str, rates: Rates, streams: dict[Contender, float], bandwidth:
     ]
     print(f"### {model}, with a memory bandwidth of {bandwidth / 1e9:.1f} GB/s\n")
     print_table(
-        ["engine", "weights", "layout", *map(_HEADS.__getitem__, measured), "GB/s"], rows, 3
+        ["runtime", "weights", "layout", *map(_HEADS.__getitem__, measured), "GB/s"], rows, 3
     )
 
 
 def _judge(model: str, ours: Contender, rates: Rates, share: float, targets: Targets) -> None:
     what = f"{model}, {ours.weights}, {LAYOUTS[ours.ranks]}"
-    peers = [it for it in rates if it.engine != "Shoal"]
+    peers = [it for it in rates if it.runtime != "Shoal"]
     equals = [it for it in peers if it.bytes_a_weight == ours.bytes_a_weight]
 
     def ratio(workload: str, others: list[Contender]) -> float:
@@ -161,11 +161,11 @@ def _judge(model: str, ours: Contender, rates: Rates, share: float, targets: Tar
             targets.add(label, f"{bound}x", f"{found:.2f}x", found >= bound)
 
     if bound := {"float32": 1.5, "bfloat16": 2, "int8": 4}.get(ours.weights):
-        rivals = [it for it in (peers if bound == 4 else equals) if it.engine != "llama.cpp"]
+        rivals = [it for it in (peers if bound == 4 else equals) if it.runtime != "llama.cpp"]
         at_least(bound, "decode", rivals, "Transformers and DeepSpeed")
     if share and ours.weights == "float8":
         targets.add(f"{what}: share of the bandwidth", "50%", f"{share:.0%}", share >= 0.5)
-    elif share and (llama := [it for it in equals if it.engine == "llama.cpp"]):
+    elif share and (llama := [it for it in equals if it.runtime == "llama.cpp"]):
         found = ratio("decode", llama)
         label = f"{what}: batch 1 over llama.cpp, or share of the bandwidth"
         targets.add(

@@ -19,7 +19,7 @@ from benchmarks.plan import BUILD, Plan
 from benchmarks.report import Targets, print_table
 from benchmarks.training.models import Recipe, gpt2, small_tensors
 from benchmarks.training.timing import median_seconds
-from shoal._launch import launch
+from shoal.launch._spawn import spawn
 
 _MIB = 2**20
 _RANKS = 2
@@ -55,7 +55,7 @@ def run(plan: Plan, targets: Targets) -> None:
         # The system's temporary folder may be in memory.
         with (
             tempfile.TemporaryDirectory(prefix="checkpoints-", dir=BUILD) as folder,
-            launch(partial(_measure, recipe, Path(folder), rounds), _RANKS, "shoal") as results,
+            spawn(partial(_measure, recipe, Path(folder), rounds), _RANKS, "shoal") as results,
         ):
             for operation, seconds, extra in results:
                 over_dcp, over_disk = (seconds[peer] / seconds["shoal"] for peer in ("dcp", "disk"))

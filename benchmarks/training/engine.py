@@ -12,7 +12,7 @@ from benchmarks.report import Targets, print_table
 from benchmarks.training.models import Model, gpt2, small_tensors
 from benchmarks.training.step import Entry, measure
 from benchmarks.training.trainers import TRAINERS, Trainer, with_engine
-from shoal._launch import Place
+from shoal.launch._spawn import Place
 
 _LEAST_ON_ONE_NODE = 2.5
 _LEAST_ON_TWO_HOSTS = 1.5

@@ -14,7 +14,7 @@ from benchmarks.plan import Plan
 from benchmarks.report import Targets, print_table
 from benchmarks.training.models import Recipe, gpt2
 from benchmarks.training.trainers import TRAINERS, keep_freed_memory
-from shoal._launch import launch
+from shoal.launch._spawn import spawn
 
 _MIB = 2**20
 _BYTES_A_PARAMETER = 16
@@ -71,7 +71,7 @@ def run(plan: Plan, targets: Targets) -> None:
 
 def _measure(recipe: Recipe, trainer: str, ranks: int, settings: list[bool]) -> list[_Usage]:
     backend = "shoal" if trainer == "shoal" else "gloo"
-    with launch(partial(_train, recipe, trainer, settings), ranks, backend) as results:
+    with spawn(partial(_train, recipe, trainer, settings), ranks, backend) as results:
         return list(results)
 
 

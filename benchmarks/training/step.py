@@ -13,7 +13,7 @@ from benchmarks.training.options import PEERS
 from benchmarks.training.timing import median_seconds
 from benchmarks.training.trainers import TRAINERS, Trainer, keep_freed_memory
 from shoal._command import CommandError
-from shoal._launch import Place, launch
+from shoal.launch._spawn import Place, spawn
 
 _NAMES = {"alone": "forward and backward alone", "shoal": "Shoal", **PEERS}
 _BACKEND_NAMES = {"gloo": "Gloo", "shoal": "the shoal backend"}
@@ -104,7 +104,7 @@ def measure(
         calls = {entry: partial(step, entry.trainer) for entry in entries}
         yield median_seconds(calls, rounds, prepare), losses
 
-    with launch(work, ranks, backend, place) as results:
+    with spawn(work, ranks, backend, place) as results:
         ((times, losses),) = results
     for name in losses.keys() - {"alone"}:
         for number, pair in enumerate(zip(losses["shoal"], losses[name], strict=False)):

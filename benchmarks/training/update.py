@@ -13,7 +13,7 @@ from benchmarks.report import Targets, print_table
 from benchmarks.training.models import gpt2
 from benchmarks.training.timing import median_seconds
 from benchmarks.training.trainers import ADAMW
-from shoal._launch import launch
+from shoal.launch._spawn import spawn
 
 # It reads the weight, the gradient and two moments, and writes all but the gradient.
 _BYTES_A_PARAMETER = 28
@@ -43,7 +43,7 @@ def run(plan: Plan, targets: Targets) -> None:
     rows = []
     for layout, (ranks, threads) in _LAYOUTS.items():
         work = partial(_measure, counts, threads, "zero2" in options.peers, 3 * options.rounds)
-        with launch(work, ranks, "shoal") as results:
+        with spawn(work, ranks, "shoal") as results:
             (times,) = results
         ours, size = times["Shoal"], 4 * sum(counts)
         bandwidth = max(2 * size / times["mul_"], 3 * size / times["add_"])

@@ -7,9 +7,9 @@ from benchmarks.collectives import against_mpi
 from benchmarks.mpi_libraries import LIBRARIES
 from benchmarks.plan import Plan, collect
 from benchmarks.report import Targets
-from benchmarks.wide.board import Board
+from benchmarks.wide.timings import Timings
 from benchmarks.wide.cells import plain_cases
-from shoal._launch import usable_cores
+from shoal.launch._spawn import usable_cores
 
 _DTYPES = ("float64", "int8", "uint8", "int16", "int32", "int64")
 _METHOD = """\
@@ -19,15 +19,15 @@ does so too, by a barrier or `MPI_Ssend`. Where ranks outnumber cores, only Open
 
 
 def run_cpp(plan: Plan, targets: Targets) -> None:
-    _run(Board("C++ over MPI", _METHOD), plan, targets)
+    _run(Timings("C++ over MPI", _METHOD), plan, targets)
 
 
 def run_arrays(plan: Plan, targets: Targets) -> None:
     program = [sys.executable, "-m", "benchmarks.arrays.each_rank"]
-    _run(Board("NumPy arrays over mpi4py", _METHOD), plan, targets, program)
+    _run(Timings("NumPy arrays over mpi4py", _METHOD), plan, targets, program)
 
 
-def _run(board: Board, plan: Plan, targets: Targets, program: Sequence[str] = ()) -> None:
+def _run(timings: Timings, plan: Plan, targets: Targets, program: Sequence[str] = ()) -> None:
     for ranks in plan.wide_ranks:
         cases = plain_cases(plan, ranks, _DTYPES)
         cells, bound = [case.cell for case in cases], ranks <= usable_cores()
@@ -41,5 +41,5 @@ def _run(board: Board, plan: Plan, targets: Targets, program: Sequence[str] = ()
             for peer, head in {"mpi": size, "mpi+waiting": f"{size}, waiting"}.items():
                 times = against_mpi.against_faster(runs, cell, peer)
                 if peer == "mpi" or ("faster" in times and size == cases[0].size):
-                    board.add(name, head, times["shoal"] / 1e6, times["faster"] / 1e6)
-    board.print(targets)
+                    timings.add(name, head, times["shoal"] / 1e6, times["faster"] / 1e6)
+    timings.print(targets)

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.inference import models
 from benchmarks.plan import Plan
 from benchmarks.report import Targets
-from benchmarks.wide.board import Board
+from benchmarks.wide.timings import Timings
 
 _METHOD = """\
 `shoal run` starts ranks that form a group and sum a tensor, and its peer is torchrun with Gloo.
@@ -37,11 +37,11 @@ _Command = list[str | Path]
 
 
 def run(plan: Plan, targets: Targets) -> None:
-    board = Board("The command line", _METHOD)
+    timings = Timings("The command line", _METHOD)
 
     def compare(case: str, ours: _Command, peer: _Command) -> None:
         runs = [(_time(ours), _time(peer)) for _ in range(plan.training.rounds)]
-        board.add(case, "whole command", *map(statistics.median, zip(*runs, strict=True)))
+        timings.add(case, "whole command", *map(statistics.median, zip(*runs, strict=True)))
 
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "sum.py")
@@ -60,7 +60,7 @@ def run(plan: Plan, targets: Targets) -> None:
             [_BIN / "shoal", "generate", model, "w1 w2 w3", "-t", tokens],
             [sys.executable, "-c", _GENERATE, model, "w1 w2 w3", tokens],
         )
-    board.print(targets)
+    timings.print(targets)
 
 
 def _time(command: _Command) -> float:

@@ -10,7 +10,7 @@ from benchmarks.float8.arithmetic import cast_pairs, layer_calls, seconds_of
 from benchmarks.plan import Plan
 from benchmarks.report import Targets
 from benchmarks.training.trainers import keep_freed_memory
-from benchmarks.wide.board import Board
+from benchmarks.wide.timings import Timings
 from shoal.float8._recipes import RECIPES
 
 _METHOD = """\
@@ -22,9 +22,9 @@ _SHAPES = {(3, 7): 200, (131, 259): 20, (2003, 1021): 1}
 
 
 def run(plan: Plan, targets: Targets) -> None:
-    board = Board("Float8", _METHOD)
-    board.add_from_process(partial(_measure, plan.training.rounds))
-    board.print(targets)
+    timings = Timings("Float8", _METHOD)
+    timings.add_from_process(partial(_measure, plan.training.rounds))
+    timings.print(targets)
 
 
 def _scaled(cast: Callable[[], Any]) -> Callable[[], object]:

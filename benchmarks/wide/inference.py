@@ -14,8 +14,8 @@ from benchmarks.inference.contenders import BY_PRECISION
 from benchmarks.plan import Plan
 from benchmarks.report import Targets
 from benchmarks.training.timing import median_seconds
-from benchmarks.wide.board import Board
-from shoal._launch import launch
+from benchmarks.wide.timings import Timings
+from shoal.launch._spawn import spawn
 
 _DECODER = """\
 A Llama of 42M parameters: 6 layers of width 672, and 7 heads that share one key and value. One rank
@@ -40,23 +40,23 @@ _INPUTS = {"1 x 7 tokens": (1, 7), "5 x 43": (5, 43), "2 x 499": (2, 499)}
 def run_decoder(plan: Plan, targets: Targets) -> None:
     importlib.import_module("transformers.models.llama.modeling_llama")
     model = "tiny" if plan.training.shrink else "odd"
-    with launch(partial(speed.prepare, model), 1, "shoal") as results:
+    with spawn(partial(speed.prepare, model), 1, "shoal") as results:
         list(results)
-    board = Board("The decoder", _DECODER)
+    timings = Timings("The decoder", _DECODER)
     for precision in plan.inference.precisions:
         contenders = [it for it in BY_PRECISION[precision] if it.ranks == 1]
         rates = speed.measure(model, contenders, _WORKLOADS, plan.training.rounds)
         peers = [rates[it] for it in contenders if it.engine != "Shoal"]
         for ours in (it for it in contenders if it.engine == "Shoal"):
             for name, rate in rates[ours].items():
-                board.add(ours.weights, name, 1 / rate, 1 / max(peer[name] for peer in peers))
-    board.print(targets)
+                timings.add(ours.weights, name, 1 / rate, 1 / max(peer[name] for peer in peers))
+    timings.print(targets)
 
 
 def run_general_path(plan: Plan, targets: Targets) -> None:
-    board = Board("Other models", _GENERAL)
-    board.add_from_process(partial(_measure_general, 2 * plan.training.rounds))
-    board.print(targets)
+    timings = Timings("Other models", _GENERAL)
+    timings.add_from_process(partial(_measure_general, 2 * plan.training.rounds))
+    timings.print(targets)
 
 
 def _measure_general(rounds: int) -> Iterator[tuple[str, str, dict[str, float]]]:

@@ -14,8 +14,8 @@ from benchmarks.plan import BUILD, Plan
 from benchmarks.report import Targets, print_table
 from benchmarks.training.checkpoint import extra_mebibytes
 from benchmarks.training.timing import median_seconds
-from benchmarks.wide.board import format_seconds
-from shoal._launch import launch
+from benchmarks.wide.timings import format_seconds
+from shoal.launch._spawn import spawn
 from shoal.bench.measure import new_group
 
 _INTRODUCTION = """### At ten times the size
@@ -143,6 +143,6 @@ def _measure(job: _Job, size: int) -> tuple[float, float]:
         memory = extra_mebibytes(call)
         yield median_seconds({"": call}, rounds=3)[""], memory
 
-    with tempfile.TemporaryDirectory(dir=BUILD) as folder, launch(work, 2, "shoal") as results:
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder, spawn(work, 2, "shoal") as results:
         (figures,) = results
     return figures

@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 from benchmarks.plan import Plan
 from benchmarks.report import Targets
-from benchmarks.wide.board import Board
+from benchmarks.wide.timings import Timings
 from benchmarks.wide.cells import Case, cases_of, plain_cases
 from shoal._command import CommandError
-from shoal._launch import launch
+from shoal.launch._spawn import spawn
 from shoal.bench.cells import ITEM_SIZES
 from shoal.bench.lockstep import Lockstep
 from shoal.bench.measure import Contender, measure, new_group
@@ -112,17 +112,17 @@ _FORMS: dict[str, tuple[str, _Form, Allocate]] = {
 
 
 def run(plan: Plan, targets: Targets) -> None:
-    board = Board("torch.distributed over Gloo", _METHOD)
+    timings = Timings("torch.distributed over Gloo", _METHOD)
     for ranks in plan.wide_ranks:
         cases = plain_cases(plan, ranks, [dtype for dtype in ITEM_SIZES if dtype != "float32"])
         for name, (collective, form, _) in _FORMS.items() if ranks == 2 else ():
             found = cases_of(plan, name, collective, "float32", ranks)
             cases += map(_nearly_square, found) if form is _transposed else found
         work = partial(_measure, cases, Lockstep(ranks), plan.seconds)
-        with launch(work, ranks, "shoal") as results:
+        with spawn(work, ranks, "shoal") as results:
             for case, seconds in results:
-                board.add_best(case.name, case.size, seconds)
-    board.print(targets)
+                timings.add_best(case.name, case.size, seconds)
+    timings.print(targets)
 
 
 def _measure(

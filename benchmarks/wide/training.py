@@ -13,7 +13,7 @@ from benchmarks.training import step
 from benchmarks.training.models import gpt2, small_tensors
 from benchmarks.training.options import PEERS
 from benchmarks.training.timing import median_seconds
-from benchmarks.wide.board import Board
+from benchmarks.wide.timings import Timings
 
 _STEPS = """\
 Against {} on Gloo, all keeping freed memory. The odd
@@ -39,21 +39,21 @@ def run_steps(plan: Plan, targets: Targets) -> None:
         "100 tiny parameters": small_tensors(True),
         "3,000 tiny parameters": small_tensors(options.shrink, blocks=30),
     }
-    board = Board(
+    timings = Timings(
         "A training step", _STEPS.format(" or ".join(map(PEERS.__getitem__, options.peers)))
     )
     ours, *peers = entries = [step.Entry(name, kept=True) for name in ["shoal", *options.peers]]
     for ranks in plan.wide_ranks:
         for name, recipe in recipes.items():
             times = step.measure(recipe, entries, "gloo", options.rounds, ranks=ranks)
-            board.add(name, f"{ranks} ranks", times[ours], min(map(times.__getitem__, peers)))
-    board.print(targets)
+            timings.add(name, f"{ranks} ranks", times[ours], min(map(times.__getitem__, peers)))
+    timings.print(targets)
 
 
 def run_updates(plan: Plan, targets: Targets) -> None:
-    board = Board("The optimizers alone", _UPDATES)
-    board.add_from_process(partial(_measure_updates, 3 * plan.training.rounds))
-    board.print(targets)
+    timings = Timings("The optimizers alone", _UPDATES)
+    timings.add_from_process(partial(_measure_updates, 3 * plan.training.rounds))
+    timings.print(targets)
 
 
 def _measure_updates(rounds: int) -> Iterator[tuple[str, str, dict[str, float]]]:

@@ -3,9 +3,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "doctor/links.h"
-#include "doctor/machine.h"
-#include "doctor/schedule.h"
+#include "host/api.h"
+#include "kernels/api.h"
+#include "transport/api.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -54,7 +54,7 @@ py::dict dict_of(const host::Gpu& gpu) {
                   "links"_a = gpu.are_links_known ? py::object(list_of(gpu.links)) : py::none());
 }
 
-py::dict dict_of(const ucx::Facts& ucx) {
+py::dict dict_of(const host::UcxFacts& ucx) {
   return py::dict("version"_a = ucx.version, "library"_a = ucx.library,
                   "transports"_a = ucx.resources);
 }
@@ -100,7 +100,8 @@ std::vector<doctor::Link> links_from(const std::vector<py::dict>& dicts) {
 }  // namespace
 
 void define_doctor(py::module_& module) {
-  module.def("examine_machine", [] { return dict_of(doctor::examine_machine()); });
+  module.def("examine_machine",
+             [] { return dict_of(doctor::examine_machine(kernels::target_name(), ucx::survey)); });
   module.def("link_schedule",
              [](const std::vector<int>& node_of) { return doctor::link_schedule(node_of); });
   module.def("slow_links", [](const std::vector<py::dict>& links) {

@@ -3,43 +3,43 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "inference/shares.h"
-#include "sharding/boxes.h"
+#include "inference/api.h"
+#include "training/api.h"
 
 namespace py = pybind11;
 
 namespace shoal::geometry_binding {
 namespace {
 
-using sharding::Box;
-using sharding::Dims;
+using training::Dims;
+using training::Region;
 
-// To Python, a box is its offset and its shape.
-using BoxPair = std::pair<Dims, Dims>;
+// To Python, a region is its offset and its shape.
+using RegionPair = std::pair<Dims, Dims>;
 
-Box box_of(BoxPair pair) {
+Region region_of(RegionPair pair) {
   return {std::move(pair.first), std::move(pair.second)};
 }
 
-void define_boxes(py::module_& module) {
-  module.def("dense_strides", sharding::dense_strides);
-  module.def("overlap", [](BoxPair one, BoxPair other) {
-    const auto both = overlap_of(box_of(std::move(one)), box_of(std::move(other)));
-    return both ? std::optional(BoxPair(both->offset, both->shape)) : std::nullopt;
+void define_regions(py::module_& module) {
+  module.def("dense_strides", training::dense_strides);
+  module.def("overlap", [](RegionPair one, RegionPair other) {
+    const auto both = overlap_of(region_of(std::move(one)), region_of(std::move(other)));
+    return both ? std::optional(RegionPair(both->offset, both->shape)) : std::nullopt;
   });
   module.def("cut_range", [](const Dims& shape, const Dims& dim_order, std::int64_t first,
                              std::int64_t count) {
     py::list cuts;
-    for (const auto& [start, box] : sharding::cut_range(shape, dim_order, first, count)) {
-      cuts.append(py::make_tuple(start, box.offset, box.shape));
+    for (const auto& [start, region] : training::cut_range(shape, dim_order, first, count)) {
+      cuts.append(py::make_tuple(start, region.offset, region.shape));
     }
     return cuts;
   });
-  module.def("tile", [](const Dims& shape, std::vector<BoxPair> pairs) {
-    std::vector<Box> boxes;
-    boxes.reserve(pairs.size());
-    for (BoxPair& pair : pairs) boxes.push_back(box_of(std::move(pair)));
-    return sharding::tile(shape, boxes);
+  module.def("tile", [](const Dims& shape, std::vector<RegionPair> pairs) {
+    std::vector<Region> regions;
+    regions.reserve(pairs.size());
+    for (RegionPair& pair : pairs) regions.push_back(region_of(std::move(pair)));
+    return training::tile(shape, regions);
   });
 }
 
@@ -68,7 +68,7 @@ namespace shoal::core_binding {
 
 void define_geometry(py::module_& core) {
   py::module_ module = core.def_submodule("geometry");
-  geometry_binding::define_boxes(module);
+  geometry_binding::define_regions(module);
   geometry_binding::define_shares(module);
 }
 

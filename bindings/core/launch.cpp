@@ -9,9 +9,8 @@
 
 #include <cstring>
 
-#include "host/placement.h"
-#include "launch/socket.h"
-#include "launch/store_server.h"
+#include "host/api.h"
+#include "rendezvous/api.h"
 
 namespace py = pybind11;
 

@@ -1,6 +1,6 @@
 // The SHOAL_* settings, which Python reads through the same table as C++.
 
-#include "base/settings.h"
+#include "base/api.h"
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>

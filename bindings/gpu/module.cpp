@@ -3,7 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "gpu/kernels.h"
+#include "kernels/gpu/api.h"
 
 namespace py = pybind11;
 

@@ -8,7 +8,7 @@ execute_process(
 list(GET torch_facts 0 torch_dir)
 list(GET torch_facts 1 torch_version)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 Python_add_library(_torch MODULE WITH_SOABI ${sources})
 # Parsing torch's headers is most of the work, so it is done once.
 set_target_properties(_torch PROPERTIES
@@ -18,7 +18,7 @@ target_compile_options(_torch PRIVATE -O2)
 target_compile_options(_torch PRIVATE $<$<CXX_COMPILER_ID:Clang>:-Wno-inconsistent-missing-override>)
 # Another torch must cause a rebuild, and its headers may be older than what was built last.
 target_compile_definitions(_torch PRIVATE SHOAL_TORCH_VERSION="${torch_version}")
-target_include_directories(_torch PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(_torch PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 # The pybind11 among these headers is the one whose types torch's Python objects have.
 target_include_directories(_torch SYSTEM PRIVATE ${torch_dir}/include)
 target_link_directories(_torch PRIVATE ${torch_dir}/lib)

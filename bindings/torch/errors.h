@@ -2,7 +2,7 @@
 
 #include <c10/util/Exception.h>
 
-#include "exit.h"
+#include "backend/exit.h"
 #include "shoal/error.h"
 
 namespace shoal::torch_binding {

@@ -5,9 +5,9 @@
 
 #include "../interrupt.h"
 #include "../stats.h"
-#include "backend.h"
+#include "backend/backend.h"
+#include "backend/staging.h"
 #include "errors.h"
-#include "staging.h"
 
 namespace py = pybind11;
 
@@ -63,8 +63,7 @@ PYBIND11_MODULE(_torch, module) {
   module.def("expect_flight_recorder", [] { Backend::is_recorded = true; });
   module.def("stage_in_pieces_of", [](std::size_t bytes) { Staging::piece_bytes = bytes; });
   module.def("create_backend", &Backend::create, WithoutGil());
-  module.def(
-      "close_all", [] { Communicator::close_all(); }, WithoutGil());
+  module.def("close_all", [] { Communicator::close_all(); }, WithoutGil());
   module.def("close_for_exit", &close_for_exit, WithoutGil());
   module.def("empty", [](const std::vector<std::int64_t>& sizes, at::ScalarType type) {
     return shared_empty(sizes, type);

@@ -5,11 +5,11 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/from_blob.h>
 
+#include "backend/staging.h"
 #include "errors.h"
-#include "host/block_cache.h"
-#include "kernels/strided.h"
+#include "host/api.h"
+#include "kernels/api.h"
 #include "shoal/shared_buffer.h"
-#include "staging.h"
 #include "threads.h"
 
 namespace shoal::torch_binding {

@@ -20,16 +20,16 @@ struct ArrayView {
 
   /// From a std::vector, std::span, std::array and the like.
   template <std::ranges::contiguous_range Range>
-  requires Element<std::ranges::range_value_t<Range>> &&
-      std::is_convertible_v<decltype(std::ranges::data(std::declval<Range&>())), Pointer>
-      ArrayView(Range&& range)  // NOLINT(bugprone-forwarding-reference-overload): constrained
+    requires Element<std::ranges::range_value_t<Range>> &&
+             std::is_convertible_v<decltype(std::ranges::data(std::declval<Range&>())), Pointer>
+  ArrayView(Range&& range)  // NOLINT(bugprone-forwarding-reference-overload): constrained
       : ArrayView(std::ranges::data(range), std::ranges::size(range),
                   data_type_of<std::ranges::range_value_t<Range>>()) {}
 
   /// An Output is also an Input.
   template <class Other>
-  requires(std::is_const_v<Byte> && !std::is_const_v<Other>) ArrayView(ArrayView<Other> other)
-      : ArrayView(other.data, other.count, other.type) {}
+    requires(std::is_const_v<Byte> && !std::is_const_v<Other>)
+  ArrayView(ArrayView<Other> other) : ArrayView(other.data, other.count, other.type) {}
 
   [[nodiscard]] std::size_t bytes() const { return count * size_of(type); }
 

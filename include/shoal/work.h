@@ -21,8 +21,8 @@ class Work {
   /// Returns when the call is done, and throws its error if it has one.
   void wait() const;
 
-  /// As wait(), but returns false after `patience`, leaving the call running.
-  [[nodiscard]] bool wait_for(std::chrono::milliseconds patience) const;
+  /// As wait(), but returns false after `timeout`, leaving the call running.
+  [[nodiscard]] bool wait_for(std::chrono::milliseconds timeout) const;
 
   /// The error of a call that is done, or null.
   [[nodiscard]] std::exception_ptr error() const;

@@ -11,8 +11,8 @@ from shoal._command import run_command
 from shoal.bench import command as bench
 from shoal.doctor import command as doctor
 from shoal.inference import command as generate
-from shoal.job import command as job
-from shoal.run import command as run
+from shoal.launch.job import command as job
+from shoal.launch.run import command as run
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 #include "shoal/data_type.h"
 
 #include <array>
+#include <utility>
 
 namespace shoal {
 
@@ -12,7 +13,7 @@ std::string_view name_of(DataType type) {
        "complex128", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz",
        "byte"});
   static_assert(names.size() == static_cast<std::size_t>(DataType::byte) + 1);
-  return names.at(static_cast<std::size_t>(type));
+  return names.at(std::to_underlying(type));
 }
 
 }  // namespace shoal

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <fmt/format.h>
-
 #include <cerrno>
+#include <format>
 #include <string_view>
 #include <system_error>
 
@@ -11,8 +10,8 @@
 namespace shoal {
 
 template <class... Args>
-[[noreturn]] void fail(ErrorKind kind, fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(kind, fmt::format(format, std::forward<Args>(args)...));
+[[noreturn]] void fail(ErrorKind kind, std::format_string<Args...> format, Args&&... args) {
+  throw Error(kind, std::format(format, std::forward<Args>(args)...));
 }
 
 // Reports errno. `action` completes "cannot ...".

@@ -1,6 +1,7 @@
 #include "shoal/reduction.h"
 
 #include <array>
+#include <utility>
 
 namespace shoal {
 
@@ -8,7 +9,7 @@ std::string_view name_of(ReduceOp op) {
   static constexpr auto names = std::to_array<std::string_view>(
       {"sum", "avg", "product", "min", "max", "bit_and", "bit_or", "bit_xor", "premul_sum"});
   static_assert(names.size() == static_cast<std::size_t>(ReduceOp::premul_sum) + 1);
-  return names.at(static_cast<std::size_t>(op));
+  return names.at(std::to_underlying(op));
 }
 
 bool is_defined(ReduceOp op, DataType type) {

@@ -40,7 +40,7 @@ std::string shown(std::string_view text) {
   constexpr std::size_t longest = 200;
   std::string safe;
   for (const unsigned char byte : text.substr(0, longest)) {
-    safe += byte >= ' ' && byte <= '~' ? fmt::format("{:c}", byte) : fmt::format("\\x{:02x}", byte);
+    safe += byte >= ' ' && byte <= '~' ? std::format("{:c}", byte) : std::format("\\x{:02x}", byte);
   }
   return text.size() > longest ? safe + "..." : safe;
 }
@@ -75,7 +75,7 @@ SettingValue as_mebibytes(std::string_view name, const std::string& text) {
   constexpr std::int64_t most = 1 << 30;
   const auto number = whole_number<std::int64_t>(text);
   if (number && *number <= most) return *number;
-  refuse(name, text, fmt::format("a whole number of MiB from 0 to {}", most));
+  refuse(name, text, std::format("a whole number of MiB from 0 to {}", most));
 }
 
 SettingValue as_text(std::string_view /*name*/, const std::string& text) {
@@ -128,7 +128,7 @@ const KnownSetting* find_setting(std::string_view name) {
 
 // Kubernetes gives every pod such variables for each service, which may well be called shoal-x.
 bool is_of_a_service(std::string_view name) {
-  return name.find("_SERVICE_") != std::string::npos || name.find("_PORT") != std::string::npos;
+  return name.contains("_SERVICE_") || name.contains("_PORT");
 }
 
 // A name that is slightly off, in case, spelling or prefix, or that stops short.
@@ -159,9 +159,9 @@ void warn_of_unknown_names() {
     const KnownSetting* meant = find_meant(name);
     if (meant == nullptr && !name.starts_with(prefix)) continue;
     if (!per_process<Warned>().names.insert(name).second) continue;
-    warn(fmt::format(
+    warn(std::format(
         "{} is not a setting, and has no effect. {}", shown(name),
-        meant != nullptr ? fmt::format("Did you mean {}?", meant->name) : "See docs/settings.md."));
+        meant != nullptr ? std::format("Did you mean {}?", meant->name) : "See docs/settings.md."));
   }
 }
 

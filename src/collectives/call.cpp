@@ -1,9 +1,9 @@
 #include "collectives/call.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <array>
+#include <format>
+#include <utility>
 #include <vector>
 
 #include "base/numbers.h"
@@ -25,7 +25,7 @@ std::string describe_counts(std::string_view verb, std::span<const Array> arrays
   std::vector<std::size_t> counts;
   for (const Array& array : arrays) counts.push_back(array.count);
   if (std::ranges::all_of(counts, [](std::size_t count) { return count == 0; })) return "";
-  return fmt::format(", {} {}", verb, counts);
+  return std::format(", {} {}", verb, counts);
 }
 
 }  // namespace
@@ -35,7 +35,7 @@ std::string_view name_of(CallKind kind) {
       {"barrier", "broadcast", "all_reduce", "reduce", "reduce_scatter", "all_gather",
        "all_gather_shared", "gather", "scatter", "all_to_all", "an invalid call"});
   static_assert(names.size() == static_cast<std::size_t>(CallKind::rejected) + 1);
-  return names.at(static_cast<std::size_t>(kind));
+  return names.at(std::to_underlying(kind));
 }
 
 Signature sign(const Call& call, int rank, std::string_view label) {
@@ -76,15 +76,15 @@ std::string describe(const Signature& signature) {
   if (signature.kind == CallKind::rejected) return std::string(name_of(signature.kind));
   if (signature.kind == CallKind::barrier) return "barrier()";
   std::string text =
-      fmt::format("{}({}[{}]", name_of(signature.kind), name_of(signature.type), signature.count);
-  if (is_reduction(signature.kind)) text += fmt::format(", {}", name_of(signature.op));
-  if (signature.root >= 0) text += fmt::format(", root {}", signature.root);
+      std::format("{}({}[{}]", name_of(signature.kind), name_of(signature.type), signature.count);
+  if (is_reduction(signature.kind)) text += std::format(", {}", name_of(signature.op));
+  if (signature.root >= 0) text += std::format(", root {}", signature.root);
   return text + ")";
 }
 
 std::string describe(const Call& call, std::string_view label) {
   std::string text = describe(sign(call, 0, label));
-  if (call.kind == CallKind::rejected) return fmt::format("{}: {}", text, call.rejection);
+  if (call.kind == CallKind::rejected) return std::format("{}: {}", text, call.rejection);
   const bool sends_vary = call.kind == CallKind::all_to_all || call.kind == CallKind::scatter ||
                           call.kind == CallKind::reduce_scatter;
   const bool receives_vary = call.kind == CallKind::all_to_all || call.kind == CallKind::gather ||
@@ -92,10 +92,10 @@ std::string describe(const Call& call, std::string_view label) {
   if (sends_vary) text += describe_counts("sending", call.sends);
   if (receives_vary) text += describe_counts("receiving", call.receives);
   if (call.wire.format != WireFormat::exact) {
-    text += fmt::format(", {}{} on the wire", name_of(call.wire.format),
+    text += std::format(", {}{} on the wire", name_of(call.wire.format),
                         call.wire.as_difference ? " differences" : "");
   }
-  if (!label.empty()) text += fmt::format(", for {}", label);
+  if (!label.empty()) text += std::format(", for {}", label);
   return text;
 }
 

@@ -53,7 +53,7 @@ inline std::size_t longest_of(std::span<const Input> pieces) {
 enum class Supply : std::uint8_t {
   nothing,  // It has none for them.
   staged,   // The first chunk is in the staging area.
-  offered,  // Its boxes say where in its heap the data is.
+  offered,  // Its pair slots say where in its heap the data is.
 };
 
 // What a rank says about a call in the call's first round.

@@ -12,9 +12,10 @@
 namespace shoal {
 namespace {
 
-int checked(const Roster& roster, int rank) {
-  if (rank < 0 || rank >= roster.size()) {
-    fail(ErrorKind::invalid_argument, "there is no rank {} in a group of {}", rank, roster.size());
+int checked(const RankMap& rank_map, int rank) {
+  if (rank < 0 || rank >= rank_map.size()) {
+    fail(ErrorKind::invalid_argument, "there is no rank {} in a group of {}", rank,
+         rank_map.size());
   }
   return rank;
 }
@@ -49,24 +50,24 @@ Communicator::~Communicator() {
 }
 
 int Communicator::rank() const {
-  return group_->roster.rank();
+  return group_->rank_map.rank();
 }
 
 int Communicator::size() const {
-  return group_->roster.size();
+  return group_->rank_map.size();
 }
 
 int Communicator::nodes() const {
-  return group_->roster.nodes();
+  return group_->rank_map.nodes();
 }
 
 int Communicator::node_of(int rank) const {
-  return group_->roster.node_of(checked(group_->roster, rank));
+  return group_->rank_map.node_of(checked(group_->rank_map, rank));
 }
 
 std::string Communicator::transport_to(int rank) const {
   if (group_->is_inherited()) fail_in_forked_child();
-  if (group_->roster.is_local(checked(group_->roster, rank))) return "shm";
+  if (group_->rank_map.is_local(checked(group_->rank_map, rank))) return "shm";
   return group_->network->transport_to(rank);
 }
 
@@ -104,7 +105,7 @@ std::optional<Communicator> Communicator::split(int color, int key, const std::s
     const auto choice = [&](int rank) { return std::span(choices).subspan(2L * rank, 2); };
 
     GroupOptions options = group_->options();
-    options.name += "/" + (name.empty() ? fmt::format("{}.{}", calls(), color) : name);
+    options.name += "/" + (name.empty() ? std::format("{}.{}", calls(), color) : name);
     options.parent = this;
     std::vector<int>& members = options.ranks_in_parent;
     for (int rank = 0; rank < size(); ++rank) {
@@ -113,12 +114,12 @@ std::optional<Communicator> Communicator::split(int color, int key, const std::s
     std::ranges::stable_sort(members, {}, [&](int rank) { return choice(rank)[1]; });
 
     if (color < 0) members.clear();
-    SplitForum forum(*this, members);
+    SplitBootstrap bootstrap(*this, members);
     if (color >= 0) {
       const auto new_rank = static_cast<int>(std::ranges::find(members, rank()) - members.begin());
-      child = Communicator(Group::derive(forum, new_rank, options), true);
+      child = Communicator(Group::derive(bootstrap, new_rank, options), true);
     }
-    forum.finish();
+    bootstrap.finish();
   });
   return child;
 }

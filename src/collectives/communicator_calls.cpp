@@ -17,7 +17,7 @@ class Collective {
   Collective(Group& group, CallKind kind, Input named_by)
       : group_(group), call_{kind, named_by.type, named_by.count} {}
 
-  [[nodiscard]] int rank() const { return group_.roster.rank(); }
+  [[nodiscard]] int rank() const { return group_.rank_map.rank(); }
   [[nodiscard]] std::size_t size() const { return group_.sends.size(); }
   [[nodiscard]] bool is_root() const { return call_.root == rank(); }
 
@@ -89,10 +89,10 @@ class Collective {
   }
 
   template <class... Args>
-  void require(bool condition, fmt::format_string<Args...> format, Args&&... args) {
+  void require(bool condition, std::format_string<Args...> format, Args&&... args) {
     if (condition) return;
-    reject(fmt::format("{}: {}", name_of(call_.kind),
-                       fmt::format(format, std::forward<Args>(args)...)));
+    reject(std::format("{}: {}", name_of(call_.kind),
+                       std::format(format, std::forward<Args>(args)...)));
   }
 
   void require_type(DataType type) {

@@ -4,8 +4,8 @@
 
 #include "base/fail.h"
 #include "base/settings.h"
-#include "collectives/cluster_collectives.h"
-#include "transport/census.h"
+#include "collectives/cluster/cluster_collectives.h"
+#include "rendezvous/group/discovery.h"
 
 namespace shoal {
 namespace {
@@ -14,9 +14,9 @@ constexpr int most_ranks = 65536;
 
 std::unique_ptr<Collectives> make_collectives(shm::Node& node, Network* network, Rounds& rounds) {
   if (network == nullptr) return std::make_unique<NodeCollectives>(node, rounds);
-  if (node.roster().nodes() > RollCall::most_nodes) {
+  if (node.rank_map().nodes() > Handshake::most_nodes) {
     fail(ErrorKind::invalid_argument, "a group spans at most {} nodes, not {}",
-         RollCall::most_nodes, node.roster().nodes());
+         Handshake::most_nodes, node.rank_map().nodes());
   }
   return std::make_unique<ClusterCollectives>(node, *network, rounds);
 }
@@ -41,19 +41,19 @@ std::shared_ptr<Group> Group::form_with(int rank, int size, GroupOptions options
   std::vector<int> outer_ranks;
   if (parent != nullptr) {
     const auto is_member = [&](int member) {
-      return member >= 0 && member < parent->roster.size();
+      return member >= 0 && member < parent->rank_map.size();
     };
     if (std::ssize(options.ranks_in_parent) != size ||
         !std::ranges::all_of(options.ranks_in_parent, is_member)) {
       fail(ErrorKind::invalid_argument, "ranks_in_parent must give each rank's rank in the parent");
     }
     for (const int member : options.ranks_in_parent) {
-      outer_ranks.push_back(parent->roster.outer_rank(member));
+      outer_ranks.push_back(parent->rank_map.outer_rank(member));
     }
   }
 
   const auto slow_after = deadline_after(std::chrono::seconds(1));
-  const auto patrol = [&](bool is_ready) {
+  const auto check_health = [&](bool is_ready) {
     if (options.check_interrupt) options.check_interrupt();
     if (parent == nullptr || is_ready) return;
     parent->check_members(options.ranks_in_parent, options.name, Clock::now() > slow_after);
@@ -63,9 +63,9 @@ std::shared_ptr<Group> Group::form_with(int rank, int size, GroupOptions options
                              options.name,
                              options.timeout,
                              parent != nullptr && parent->node.is_crowded(),
-                             parent != nullptr ? parent->roster.node() : split_label(rank, size),
+                             parent != nullptr ? parent->rank_map.node() : split_label(rank, size),
                              {},
-                             patrol},
+                             check_health},
                             std::move(outer_ranks),
                             last_call_of};
   Transports transports = form(formation, options);
@@ -83,17 +83,17 @@ std::shared_ptr<Group> Group::form(Store& store, int rank, int size, GroupOption
   });
 }
 
-Communicator Group::form_through(Forum& forum, int rank, int size, GroupOptions options) {
+Communicator Group::form_through(Bootstrap& bootstrap, int rank, int size, GroupOptions options) {
   const auto form = [&](const Formation& formation, auto&) {
-    return form_transports(formation, forum, std::nullopt);
+    return form_transports(formation, bootstrap, std::nullopt);
   };
   return {form_with(rank, size, std::move(options), form), true};
 }
 
-std::shared_ptr<Group> Group::derive(Forum& forum, int rank, GroupOptions options) {
+std::shared_ptr<Group> Group::derive(Bootstrap& bootstrap, int rank, GroupOptions options) {
   const auto size = static_cast<int>(options.ranks_in_parent.size());
   return form_with(rank, size, std::move(options), [&](const Formation& formation, auto& given) {
-    return derive_transports(formation, forum, given.parent->group_->transports,
+    return derive_transports(formation, bootstrap, given.parent->group_->transports,
                              given.ranks_in_parent);
   });
 }
@@ -105,22 +105,22 @@ void Group::check_members(std::span<const int> members, const std::string& new_n
     const auto gone = std::ranges::find_if(members, has_met_it);
     if (gone == members.end()) return;
     fail(ErrorKind::peer_lost, "{} of group \"{}\" {} before joining group \"{}\"",
-         roster.name_of(*gone), roster.group_name(), fate, new_name);
+         rank_map.name_of(*gone), rank_map.group_name(), fate, new_name);
   };
   // This rank may be gone before its watchdog has told the other nodes.
   if (const auto death = network != nullptr ? node.find_death() : std::nullopt) node.report(*death);
   const int dead_rank = node.has_failed() ? node.failure().dead_rank() : -1;
   check("died", [&](int member) {
     return member == dead_rank ||
-           (roster.is_local(member) && node.has_died(roster.local_rank(member)));
+           (rank_map.is_local(member) && node.has_died(rank_map.local_rank(member)));
   });
   // Asking about a rank on another node costs a connection, so each asks only about the next.
-  const auto place = std::ranges::find(members, roster.rank()) - members.begin();
+  const auto place = std::ranges::find(members, rank_map.rank()) - members.begin();
   const int next = members[(place + 1) % members.size()];
   check("exited", [&](int member) {
     // The news of a death on another node takes a moment.
     if (network != nullptr && !is_slow) return false;
-    if (roster.is_local(member)) return !node.peer(roster.local_rank(member))->is_alive();
+    if (rank_map.is_local(member)) return !node.peer(rank_map.local_rank(member))->is_alive();
     return member == next && network->is_gone(member);
   });
 }
@@ -138,8 +138,8 @@ Group::Group(Transports formed, GroupOptions options)
       timeout(options.timeout),
       check_interrupt_(std::move(options.check_interrupt)),
       collectives(make_collectives(node, network, rounds)),
-      sends(roster.size()),
-      receives(roster.size()) {}
+      sends(rank_map.size()),
+      receives(rank_map.size()) {}
 
 GroupOptions Group::options() const {
   GroupOptions options;
@@ -162,11 +162,11 @@ std::shared_ptr<Operation> Group::start_message(bool is_send, Output data, int p
                                                 bool in_background) {
   check_caller();
   check_usable();
-  if ((peer < 0 || peer >= roster.size()) && (is_send || peer != any_source)) {
+  if ((peer < 0 || peer >= rank_map.size()) && (is_send || peer != any_source)) {
     fail(ErrorKind::invalid_argument, "{}: there is no rank {} in a group of {}",
-         is_send ? "send" : "recv", peer, roster.size());
+         is_send ? "send" : "recv", peer, rank_map.size());
   }
-  return courier_.start(is_send, data, peer, tag, shared_from_this(), in_background);
+  return message_progress_.start(is_send, data, peer, tag, shared_from_this(), in_background);
 }
 
 void Group::check_caller() const {
@@ -182,7 +182,7 @@ void Group::check_usable() const {
   if (node.has_failed()) {
     const Error cause = node.failure();
     throw Error(cause.kind(),
-                fmt::format("group \"{}\" has failed and takes no more calls: {}",
+                std::format("group \"{}\" has failed and takes no more calls: {}",
                             node.group_name(), cause.message()),
                 cause.dead_rank());
   }
@@ -190,7 +190,7 @@ void Group::check_usable() const {
 }
 
 Error Group::closed_error() const {
-  return {ErrorKind::aborted, fmt::format("group \"{}\" has been closed", node.group_name())};
+  return {ErrorKind::aborted, std::format("group \"{}\" has been closed", node.group_name())};
 }
 
 void Group::abort(const std::string& reason) {
@@ -205,14 +205,15 @@ std::exception_ptr Group::close(Milliseconds grace) {
   const auto deadline = deadline_after(grace);
   std::exception_ptr interrupt;
   try {
-    if (inside_job || !jobs_.wait_until_idle(deadline) || !courier_.wait_for_sends(deadline)) {
+    if (inside_job || !jobs_.wait_until_idle(deadline) ||
+        !message_progress_.wait_for_sends(deadline)) {
       abort("it exited or left with calls unfinished");
     }
     if (!inside_job) jobs_.wait_until_idle(std::nullopt);
   } catch (...) {
     interrupt = std::current_exception();
   }
-  courier_.close(closed_error());
+  message_progress_.close(closed_error());
   node.leave();
   if (network != nullptr) network->shut_down();
   if (!inside_job) pool_.stop();

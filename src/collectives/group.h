@@ -3,15 +3,15 @@
 #include <memory>
 
 #include "collectives/collectives.h"
-#include "collectives/courier.h"
-#include "collectives/job_queue.h"
-#include "collectives/rounds.h"
+#include "collectives/node/rounds.h"
+#include "collectives/p2p/message_progress.h"
+#include "collectives/progress/job_queue.h"
+#include "rendezvous/group/formation.h"
 #include "shoal/communicator.h"
-#include "transport/formation.h"
 
 namespace shoal {
 
-class Ledger;
+class Accumulator;
 
 // Arguments that every rank found invalid: the one error that leaves a group usable.
 struct Rejection : Error {
@@ -23,10 +23,10 @@ class Group : public std::enable_shared_from_this<Group> {
  public:
   static std::shared_ptr<Group> form(Store& store, int rank, int size, GroupOptions options);
 
-  static Communicator form_through(Forum& forum, int rank, int size, GroupOptions options);
+  static Communicator form_through(Bootstrap& bootstrap, int rank, int size, GroupOptions options);
 
-  // For a group whose `options` have a parent, over which `forum` runs.
-  static std::shared_ptr<Group> derive(Forum& forum, int rank, GroupOptions options);
+  // For a group whose `options` have a parent, over which `bootstrap` runs.
+  static std::shared_ptr<Group> derive(Bootstrap& bootstrap, int rank, GroupOptions options);
 
   // Closes every group of the process.
   static void close_all(Milliseconds grace);
@@ -60,11 +60,11 @@ class Group : public std::enable_shared_from_this<Group> {
   const Transports transports;
   shm::Node& node = *transports.node;
   Network* const network = transports.network.get();
-  const Roster& roster = node.roster();
+  const RankMap& rank_map = node.rank_map();
   const std::vector<int> ranks_in_parent;
   std::atomic<Milliseconds> timeout;
-  Meter meter{roster.rank(), roster.size(), network != nullptr};
-  const std::shared_ptr<Ledger> ledger = open_ledger();
+  Meter meter{rank_map.rank(), rank_map.size(), network != nullptr};
+  const std::shared_ptr<Accumulator> accumulator = open_accumulator();
 
  private:
   std::function<void()> check_interrupt_;
@@ -103,7 +103,7 @@ class Group : public std::enable_shared_from_this<Group> {
     }
   }
 
-  std::shared_ptr<Ledger> open_ledger();
+  std::shared_ptr<Accumulator> open_accumulator();
   void check_caller() const;
   void check_usable() const;
   [[nodiscard]] Error closed_error() const;
@@ -112,7 +112,7 @@ class Group : public std::enable_shared_from_this<Group> {
   std::atomic<bool> closing_ = false;
   ThreadPool pool_;
   JobQueue jobs_{pool_, waiter_};
-  Courier courier_{node, network, pool_, waiter_, meter, timeout};
+  MessageProgress message_progress_{node, network, pool_, waiter_, meter, timeout};
 };
 
 }  // namespace shoal

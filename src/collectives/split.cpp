@@ -2,11 +2,11 @@
 
 #include <array>
 
-#include "transport/formation.h"
+#include "rendezvous/group/formation.h"
 
 namespace shoal {
 
-std::vector<std::string> SplitForum::exchange(const std::string& mine) {
+std::vector<std::string> SplitBootstrap::exchange(const std::string& mine) {
   ++shares_;
   std::vector<std::uint64_t> lengths(parent_.size());
   parent_.all_gather(std::array<std::uint64_t, 1>{mine.size()}, lengths);
@@ -21,8 +21,8 @@ std::vector<std::string> SplitForum::exchange(const std::string& mine) {
   return of_members;
 }
 
-void SplitForum::finish() {
-  share_invitations();
+void SplitBootstrap::finish() {
+  share_leader_addresses();
   while (shares_ < 1 + (parent_.nodes() > 1 ? shares_to_derive : 0)) exchange("");
 }
 

@@ -1,16 +1,16 @@
 #pragma once
 
+#include "rendezvous/group/collective_bootstrap.h"
 #include "shoal/communicator.h"
-#include "transport/collective_forum.h"
 
 namespace shoal {
 
-// The forum of all the groups that one split makes, carried by collectives on their parent. Every
-// rank of the parent must make the same number of those, so it must end with finish().
-class SplitForum final : public CollectiveForum {
+// The bootstrap of all the groups that one split makes, carried by collectives on their parent.
+// Every rank of the parent must make the same number of those, so it must end with finish().
+class SplitBootstrap final : public CollectiveBootstrap {
  public:
   // `members` are this rank's new group, or empty.
-  SplitForum(Communicator& parent, std::span<const int> members)
+  SplitBootstrap(Communicator& parent, std::span<const int> members)
       : parent_(parent), members_(members) {}
 
   void finish();

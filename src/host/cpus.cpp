@@ -59,7 +59,7 @@ std::optional<double> cpu_quota(const fs::path& root) {
   while (getline(memberships, id, ':') && getline(memberships, controllers, ':') &&
          getline(memberships, path)) {
     const bool unified = controllers.empty();
-    if (!unified && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+    if (!unified && !("," + controllers + ",").contains(",cpu,")) continue;
     // Any ancestor may set the limit, and a container sees its own group as the top one.
     const fs::path top = root / "sys/fs/cgroup" / (unified ? "" : "cpu");
     for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {

@@ -1,7 +1,6 @@
 #include "host/interfaces.h"
 
 #include <arpa/inet.h>
-#include <fmt/ranges.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
@@ -9,11 +8,13 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <format>
 #include <fstream>
 #include <memory>
 
 #include "base/descriptor.h"
 #include "base/fail.h"
+#include "base/join.h"
 
 namespace shoal::host {
 namespace {
@@ -33,7 +34,7 @@ std::string text_of(const sockaddr& address) {
 }
 
 bool is_ipv6(const std::string& address) {
-  return address.find(':') != std::string::npos;
+  return address.contains(':');
 }
 
 bool serves_containers(const std::string& name) {
@@ -82,7 +83,7 @@ std::vector<Interface> interfaces() {
 
 std::vector<Interface> pick_interfaces(std::vector<Interface> all, std::vector<std::string> list) {
   if (list.empty()) return all;
-  const std::string given = fmt::format("{}", fmt::join(list, ","));
+  const std::string given = join(list, ",");
   const bool excludes = list[0].starts_with('^');
   std::vector<Interface> picked;
   std::vector<Interface> others = all;
@@ -129,8 +130,8 @@ std::optional<std::string> source_towards(const std::string& host) {
 std::string describe(std::span<const Interface> interfaces) {
   std::vector<std::string> items;
   for (const Interface& one : interfaces)
-    items.push_back(fmt::format("{} ({})", one.name, one.address));
-  return items.empty() ? "none that is up" : fmt::format("{}", fmt::join(items, ", "));
+    items.push_back(std::format("{} ({})", one.name, one.address));
+  return items.empty() ? "none that is up" : join(items, ", ");
 }
 
 std::string host_name() {

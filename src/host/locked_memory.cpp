@@ -30,7 +30,7 @@ bool may_lock_anything(const std::filesystem::path& process) {
 std::optional<Problem> LockedMemory::problem() const {
   if (is_exempt || !limit || *limit >= least_limit) return std::nullopt;
   return Problem{
-      fmt::format("The locked-memory limit is {} KiB, and RDMA needs at least {} MiB.",
+      std::format("The locked-memory limit is {} KiB, and RDMA needs at least {} MiB.",
                   *limit / kib, least_limit / mib),
       "Raise it. Shell: `ulimit -l unlimited`, after `* - memlock unlimited` in "
       "/etc/security/limits.conf. Docker: `--ulimit memlock=-1`. systemd: `LimitMEMLOCK=infinity`. "

@@ -1,8 +1,9 @@
 #include "host/rdma.h"
 
-#include <fmt/format.h>
+#include "base/join.h"
 
 #include <algorithm>
+#include <format>
 #include <functional>
 #include <tuple>
 
@@ -19,13 +20,13 @@ Ports those_of(Ports ports, const std::function<bool(const RdmaPort&)>& is_wante
 std::string listed(const Ports& ports, const std::function<std::string(const RdmaPort&)>& text_of) {
   std::vector<std::string> texts(ports.size());
   std::ranges::transform(ports, texts.begin(), text_of);
-  return fmt::format("{}", fmt::join(texts, ", "));
+  return join(texts, ", ");
 }
 
 Problem inactive(const Ports& ports) {
   const auto state = [](const RdmaPort& port) { return port.name + " is " + port.state; };
   const auto is_waiting = [](const RdmaPort& port) { return port.state == "INIT"; };
-  return {fmt::format("No RDMA port is active: {}.", listed(ports, state)),
+  return {std::format("No RDMA port is active: {}.", listed(ports, state)),
           std::ranges::any_of(ports, is_waiting)
               ? "Start a subnet manager (opensm) on the fabric: a port in INIT is waiting for one."
               : "Check the cable and the switch; for RoCE, run `ip link set INTERFACE up`."};
@@ -33,26 +34,26 @@ Problem inactive(const Ports& ports) {
 
 Problem inaccessible(const Ports& ports) {
   if (ports.front().device_file.empty()) {
-    return {fmt::format("The kernel has no verbs device for {}.", listed(ports, &RdmaPort::name)),
+    return {std::format("The kernel has no verbs device for {}.", listed(ports, &RdmaPort::name)),
             "Run `modprobe ib_uverbs` on the host."};
   }
-  return {fmt::format("This process cannot open {}.", listed(ports, &RdmaPort::device_file)),
+  return {std::format("This process cannot open {}.", listed(ports, &RdmaPort::device_file)),
           "Docker: add `--device /dev/infiniband`. Kubernetes: request the RDMA device plugin's "
           "resource. On a host: install rdma-core, whose udev rules let all users open it."};
 }
 
 Problem without_provider(const Ports& ports, const Verbs& verbs) {
   return {verbs.library.empty()
-              ? fmt::format("libibverbs is not installed, and {} cannot be used without it.",
+              ? std::format("libibverbs is not installed, and {} cannot be used without it.",
                             listed(ports, &RdmaPort::name))
-              : fmt::format("libibverbs has no provider for {}.", listed(ports, &RdmaPort::name)),
+              : std::format("libibverbs has no provider for {}.", listed(ports, &RdmaPort::name)),
           "Install the verbs libraries where the job runs, in its image if it has one: "
           "`apt install libibverbs1 ibverbs-providers`, `dnf install libibverbs`, or MLNX_OFED's "
           "user-space packages."};
 }
 
 Problem without_gid(const Ports& ports) {
-  return {fmt::format("RoCE has no valid GID on {}.", listed(ports, &RdmaPort::name)),
+  return {std::format("RoCE has no valid GID on {}.", listed(ports, &RdmaPort::name)),
           "Give the port's network interface an IP address. A container must have that interface: "
           "use the host's network, macvlan or an SR-IOV function."};
 }

@@ -1,9 +1,9 @@
 #include "host/rdma_ports.h"
 
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <cstdlib>
+#include <format>
 
 #include "host/system_files.h"
 
@@ -53,10 +53,10 @@ RdmaPort read_device(const fs::path& device, const fs::path& root) {
 
 std::string RdmaPort::describe() const {
   std::string text =
-      fmt::format("{} ({}, {:g} Gb/s", name, is_roce() ? "RoCE" : link_layer, gigabits);
-  if (numa_node >= 0) text += fmt::format(", NUMA node {}", numa_node);
+      std::format("{} ({}, {:g} Gb/s", name, is_roce() ? "RoCE" : link_layer, gigabits);
+  if (numa_node >= 0) text += std::format(", NUMA node {}", numa_node);
   for (const Gid& gid : gids) {
-    text += fmt::format(", GID {} is {} on {}", gid.index, gid.type, gid.interface);
+    text += std::format(", GID {} is {} on {}", gid.index, gid.type, gid.interface);
   }
   return text + ")";
 }
@@ -69,7 +69,7 @@ std::vector<RdmaPort> rdma_ports(const fs::path& root) {
     for (const std::string& number : names_in(devices / device / "ports")) {
       const fs::path folder = devices / device / "ports" / number;
       RdmaPort& port = ports.emplace_back(common);
-      port.name = fmt::format("{}:{}", device, number);
+      port.name = std::format("{}:{}", device, number);
       const std::string state = first_line(folder / "state");  // "4: ACTIVE"
       port.state = state.substr(state.rfind(' ') + 1);
       port.link_layer = first_line(folder / "link_layer");

@@ -54,7 +54,7 @@ std::string cpus_of(hwloc_obj_t object) {
 
 std::string address_of(hwloc_obj_t device) {
   const auto& pci = device->attr->pcidev;
-  return fmt::format("{:04x}:{:02x}:{:02x}.{:x}", pci.domain, pci.bus, pci.dev, pci.func);
+  return std::format("{:04x}:{:02x}:{:02x}.{:x}", pci.domain, pci.bus, pci.dev, pci.func);
 }
 
 // Empty for any other device, such as a server's console adapter.

@@ -72,7 +72,7 @@ bool Verbs::has_provider_for(std::string_view kernel_driver) const {
       {"ice", "irdma"},       {"mlx4_core", "mlx4"}, {"qede", "qedr"},   {"mlx5_core", "mlx5"}};
   const auto known = provider_of.find(kernel_driver);
   if (known == provider_of.end()) return !providers.empty();
-  return std::ranges::find(providers, known->second) != providers.end();
+  return std::ranges::contains(providers, known->second);
 }
 
 Verbs find_verbs(const fs::path& root) {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "inference/engine.h"
+#include "inference/executor.h"
 
 namespace shoal::inference {
 namespace {
@@ -55,18 +55,18 @@ void Attention::plan(const Call& call, std::size_t threads) {
   parts_ = is_even ? 1 : std::clamp<std::size_t>(longest_ / shortest_part, 1, threads);
 }
 
-void Attention::run(Crew& crew, const Call& call) {
-  plan(call, crew.size());
+void Attention::run(ThreadTeam& team, const Call& call) {
+  plan(call, team.size());
   softmaxes_.resize(slot(parts_, 0, 0));
   outputs_ = outputs_memory_.hold(softmaxes_.size() * head_size_);
   // For a task's scores, and then as much again for the prepared inputs of its products.
   const std::size_t room = round_up(
       Inputs::bytes_for(most_queries_, std::max(longest_, head_size_) + block_columns), cache_line);
-  auto* rooms = rooms_.hold<std::byte>(2 * room * crew.size());
+  auto* rooms = rooms_.hold<std::byte>(2 * room * team.size());
   room_bytes_ = room;
 
-  std::atomic<std::size_t> next = crew.size();
-  crew.run([&](std::size_t member) {
+  std::atomic<std::size_t> next = team.size();
+  team.run([&](std::size_t member) {
     for (std::size_t job = member; job < tasks_.size() * parts_;
          job = next.fetch_add(1, std::memory_order_relaxed)) {
       // Later tokens see more, so they go first.

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "inference/cache.h"
-#include "inference/crew.h"
 #include "inference/memory.h"
-#include "kernels/token.h"
+#include "inference/thread_team.h"
+#include "kernels/transformer/token.h"
 
 namespace shoal::inference {
 
@@ -42,7 +42,7 @@ class Attention {
 
   [[nodiscard]] std::size_t heads() const { return group_starts_.back(); }
 
-  void run(Crew& crew, const Call& call);
+  void run(ThreadTeam& team, const Call& call);
 
   // The token's result from the last run. Call it once for each token, on any thread.
   const float* result(std::size_t token);

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/matrix.h"
+#include "kernels/matmul/matrix.h"
 
 namespace shoal::inference {
 

@@ -33,11 +33,11 @@ struct Decoder::Memory {
 // `update_` holds what is next added to it, and in between its normalised copy.
 class Decoder::Pass {
  public:
-  Pass(Decoder& decoder, Crew& crew, const Step& step, Cache& cache, Range range)
+  Pass(Decoder& decoder, ThreadTeam& team, const Step& step, Cache& cache, Range range)
       : model_(decoder.model_),
-        engine_(*decoder.engine_),
+        executor_(*decoder.executor_),
         memory_(*decoder.memory_),
-        crew_(crew),
+        team_(team),
         step_(step),
         cache_(cache),
         first_(range.first),
@@ -54,7 +54,7 @@ class Decoder::Pass {
     for (std::size_t index = 0; index < model_.layers.size(); ++index) {
       attend(model_.layers[index], index);
       feed_forward(model_.layers[index]);
-      if (tokens_ > most_tokens / 2) engine_.check_interrupt();
+      if (tokens_ > most_tokens / 2) executor_.check_interrupt();
     }
     return predict(logits);
   }
@@ -65,8 +65,8 @@ class Decoder::Pass {
     for (std::size_t token = first_; token < first_ + tokens_; ++token) {
       memory_.places.push_back({token / length_, cache_.length() + token % length_});
     }
-    engine_.look_up(crew_, model_.embedding, step_.ids.subspan(first_, tokens_), update_);
-    crew_.for_tokens(tokens_, [&](std::size_t token) {
+    executor_.look_up(team_, model_.embedding, step_.ids.subspan(first_, tokens_), update_);
+    team_.for_tokens(tokens_, [&](std::size_t token) {
       const auto position = step_.positions.empty()
                                 ? static_cast<std::int64_t>(memory_.places[token].index)
                                 : step_.positions[first_ + token];
@@ -92,8 +92,8 @@ class Decoder::Pass {
   }
 
   kernels::Inputs normalized_inputs(const Norm& norm, const Linear& taker) {
-    const kernels::Inputs inputs = engine_.inputs_for(taker, tokens_);
-    crew_.for_tokens(tokens_, [&](std::size_t token) {
+    const kernels::Inputs inputs = executor_.inputs_for(taker, tokens_);
+    team_.for_tokens(tokens_, [&](std::size_t token) {
       add_and_normalize(norm, token, update_ + token * width_);
       kernels::prepare(inputs, token, update_ + token * width_);
     });
@@ -102,10 +102,10 @@ class Decoder::Pass {
 
   template <class Values>
   void make_update(const Linear& linear, const Values& values_of) {
-    const kernels::Inputs inputs = engine_.inputs_for(linear, tokens_);
-    crew_.for_tokens(tokens_,
+    const kernels::Inputs inputs = executor_.inputs_for(linear, tokens_);
+    team_.for_tokens(tokens_,
                      [&](std::size_t token) { kernels::prepare(inputs, token, values_of(token)); });
-    engine_.finish(crew_, linear, inputs, update_);
+    executor_.finish(team_, linear, inputs, update_);
   }
 
   void attend(const Layer& layer, std::size_t index) {
@@ -113,10 +113,10 @@ class Decoder::Pass {
     const std::size_t stride = (attention.heads() + 2 * cache_.shape().heads) * model_.head_size;
     float* heads = memory_.inner.hold(tokens_ * stride);
     project(layer, heads, stride);
-    crew_.for_tokens(tokens_, [&](std::size_t token) {
+    team_.for_tokens(tokens_, [&](std::size_t token) {
       position_and_remember(layer, index, token, heads + token * stride);
     });
-    attention.run(crew_, {cache_, index, memory_.places, heads, stride,
+    attention.run(team_, {cache_, index, memory_.places, heads, stride,
                           step_.mask.empty() ? nullptr : step_.mask.data(),
                           cache_.length() + length_, layer.scale, layer.window});
     make_update(layer.attention_output, [&](std::size_t token) { return attention.result(token); });
@@ -127,8 +127,8 @@ class Decoder::Pass {
     const kernels::Inputs inputs = normalized_inputs(layer.attention_norm, layer.projections[0]);
     std::size_t strips = 0;
     for (const Linear& linear : layer.projections) strips += linear.matrix.strips();
-    crew_.run([&](std::size_t member) {
-      const Range mine = part_of(strips * strip_rows, strip_rows, member, crew_.size());
+    team_.run([&](std::size_t member) {
+      const Range mine = part_of(strips * strip_rows, strip_rows, member, team_.size());
       std::size_t start = 0;
       float* out = heads;
       for (const Linear& linear : layer.projections) {
@@ -168,8 +168,8 @@ class Decoder::Pass {
     const std::size_t stride = round_up(rows, strip_rows) + row_gap;
     float* inner = memory_.inner.hold(layer.expansions.size() * tokens_ * stride);
     float* gates = layer.expansions.size() > 1 ? inner + tokens_ * stride : nullptr;
-    crew_.run([&](std::size_t member) {
-      const Range mine = part_of(rows, strip_rows, member, crew_.size());
+    team_.run([&](std::size_t member) {
+      const Range mine = part_of(rows, strip_rows, member, team_.size());
       multiply_rows(layer.expansions[0], mine, inputs, inner, stride);
       if (gates != nullptr) multiply_rows(layer.expansions[1], mine, inputs, gates, stride);
       for (std::size_t at = mine.first; at < tokens_ * stride; at += stride) {
@@ -186,14 +186,14 @@ class Decoder::Pass {
       if ((first_ + token) % length_ + step_.kept < length_) continue;
       add_and_normalize(model_.final_norm, token, update_ + kept++ * width_);
     }
-    engine_.apply(crew_, model_.head, update_, kept, logits);
+    executor_.apply(team_, model_.head, update_, kept, logits);
     return logits + kept * model_.head.outputs();
   }
 
   const Model& model_;
-  Engine& engine_;
+  Executor& executor_;
   Memory& memory_;
-  Crew& crew_;
+  ThreadTeam& team_;
   const Step& step_;
   Cache& cache_;
   std::size_t first_;
@@ -205,8 +205,8 @@ class Decoder::Pass {
   float* angles_;  // Each token's cosines, and then its sines.
 };
 
-Decoder::Decoder(std::shared_ptr<Engine> engine, Model model)
-    : engine_(std::move(engine)), model_(std::move(model)) {
+Decoder::Decoder(std::shared_ptr<Executor> executor, Model model)
+    : executor_(std::move(executor)), model_(std::move(model)) {
   inference::check(model_);
   memory_ = std::make_unique<Memory>(model_);
 }
@@ -247,13 +247,13 @@ void Decoder::check(const Step& step, const Cache& cache) const {
 }
 
 void Decoder::run(const Step& step, Cache& cache, float* logits) {
-  engine_->work([&](Crew& crew) {
+  executor_->work([&](ThreadTeam& team) {
     check(step, cache);
     const std::size_t tokens = step.ids.size();
     cache.reserve(step.sequences, cache.length() + tokens / step.sequences);
     const std::size_t passes = divide_up(tokens, most_tokens);
     for (std::size_t pass = 0; pass < passes; ++pass) {
-      logits = Pass(*this, crew, step, cache, part_of(tokens, 1, pass, passes)).run(logits);
+      logits = Pass(*this, team, step, cache, part_of(tokens, 1, pass, passes)).run(logits);
     }
     cache.extend(tokens / step.sequences);
   });

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "inference/cache.h"
-#include "inference/engine.h"
+#include "inference/executor.h"
 #include "inference/model.h"
 
 namespace shoal::inference {
@@ -28,7 +28,7 @@ struct Step {
 // Runs a whole model. All ranks must make the same steps, and all get the same logits.
 class Decoder {
  public:
-  Decoder(std::shared_ptr<Engine> engine, Model model);
+  Decoder(std::shared_ptr<Executor> executor, Model model);
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
   ~Decoder();
@@ -45,7 +45,7 @@ class Decoder {
 
   void check(const Step& step, const Cache& cache) const;
 
-  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<Executor> executor_;
   Model model_;
   std::unique_ptr<Memory> memory_;
 };

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "kernels/matrix.h"
+#include "kernels/matmul/matrix.h"
 
 namespace shoal::inference {
 

@@ -4,17 +4,17 @@
 
 #include <algorithm>
 
+#include "base/mapping.h"
 #include "base/numbers.h"
 #include "host/huge_pages.h"
-#include "transport/shm/mapping.h"
 
 namespace shoal::inference {
 
 std::shared_ptr<std::byte> allocate(std::size_t bytes) {
   using host::huge_page;
   const bool is_large = bytes >= huge_page / 2;
-  const auto mapping = std::make_shared<shm::Mapping>(
-      shm::Mapping::anonymous(is_large ? round_up(bytes, huge_page) : bytes));
+  const auto mapping =
+      std::make_shared<Mapping>(Mapping::anonymous(is_large ? round_up(bytes, huge_page) : bytes));
   if (is_large) madvise(mapping->data(), mapping->size(), MADV_HUGEPAGE);
   return {mapping, mapping->data()};
 }

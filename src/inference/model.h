@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "inference/linear.h"
-#include "kernels/token.h"
+#include "kernels/transformer/token.h"
 
 namespace shoal::inference {
 

@@ -1,8 +1,7 @@
 #include "transport/links.h"
 
-#include <fmt/format.h>
-
 #include <cstring>
+#include <format>
 
 namespace shoal {
 namespace {
@@ -18,7 +17,7 @@ constexpr auto death_notice = 300ms;
 // A rank may have left because another died, and that is the better explanation.
 constexpr auto absence_notice = 2 * death_notice;
 
-constexpr auto farewell_time = 100ms;
+constexpr auto goodbye_timeout = 100ms;
 constexpr auto first_answer_time = 5s;
 
 bool has_passed(Clock::duration time, std::optional<Clock::time_point> since) {
@@ -31,12 +30,12 @@ std::span<const std::byte> bytes_of(std::string_view text) {
 
 }  // namespace
 
-Links::Links(shm::Node& node, ucx::Worker& worker, ucx::Tripwire& tripwire,
+Links::Links(shm::Node& node, ucx::Worker& worker, ucx::Keepalive& keepalive,
              std::vector<Contact> contacts, std::function<LastCall(int)> last_call)
     : node_(node),
-      roster_(node.roster()),
+      rank_map_(node.rank_map()),
       worker_(worker),
-      tripwire_(tripwire),
+      keepalive_(keepalive),
       contacts_(std::move(contacts)),
       last_call_(std::move(last_call)) {
   // An address has its worker's random identifier.
@@ -49,8 +48,8 @@ Links::Link& Links::link_to(int peer) {
   const auto [entry, is_new] = links_.try_emplace(peer);
   if (is_new) {
     worker_.connect(peer, contacts_[peer].address);
-    tripwire_.tie(roster_.rank(), peer, contacts_[peer].tripwire_address);
-    ping(peer, entry->second);
+    keepalive_.tie(rank_map_.rank(), peer, contacts_[peer].keepalive_address);
+    send_heartbeat(peer, entry->second);
   }
   return entry->second;
 }
@@ -58,18 +57,18 @@ Links::Link& Links::link_to(int peer) {
 void Links::post(int peer, Kind kind, std::uint64_t number, std::span<const std::byte> head,
                  std::span<const std::byte> body) {
   if (link_to(peer).loss) return;
-  Header header{token_, number, roster_.rank(), kind, ErrorKind::system, -1};
+  Header header{token_, number, rank_map_.rank(), kind, ErrorKind::system, -1};
   if (kind == Kind::failure) {
     header.error_kind = node_.failure().kind();
     header.dead_rank = node_.failure().dead_rank();
   }
-  ucx::Bytes note;
-  note.reserve(sizeof header + head.size() + body.size());
+  ucx::Bytes message;
+  message.reserve(sizeof header + head.size() + body.size());
   for (const auto part :
        {std::span<const std::byte>(std::as_bytes(std::span(&header, 1))), head, body}) {
-    note.insert(note.end(), part.begin(), part.end());
+    message.insert(message.end(), part.begin(), part.end());
   }
-  worker_.post(peer, std::move(note));
+  worker_.post(peer, std::move(message));
 }
 
 void Links::post_last_call(int peer, Kind kind) {
@@ -77,25 +76,26 @@ void Links::post_last_call(int peer, Kind kind) {
   post(peer, kind, mine.number, bytes_of(mine.text));
 }
 
-void Links::ping(int peer, Link& link) {
-  link.owes_pong = true;
-  link.pinged_at = Clock::now();
-  post_last_call(peer, Kind::ping);
+void Links::send_heartbeat(int peer, Link& link) {
+  link.owes_ack = true;
+  link.heartbeat_sent_at = Clock::now();
+  post_last_call(peer, Kind::heartbeat);
 }
 
-void Links::ping() {
+void Links::send_heartbeats() {
   for (auto& [peer, link] : links_) {
     const bool is_open = !link.ended_at && !link.was_told_goodbye;
-    if (is_open && !link.owes_pong && has_passed(ping_interval, link.pinged_at)) ping(peer, link);
+    if (is_open && !link.owes_ack && has_passed(ping_interval, link.heartbeat_sent_at))
+      send_heartbeat(peer, link);
   }
 }
 
 bool Links::is_silent(const Link& link) {
-  return !link.ended_at && link.owes_pong && has_passed(longest_silence, link.pinged_at);
+  return !link.ended_at && link.owes_ack && has_passed(longest_silence, link.heartbeat_sent_at);
 }
 
 void Links::read() {
-  for (ucx::Bytes& note : worker_.collect_notes()) read(std::move(note));
+  for (ucx::Bytes& message : worker_.collect_messages()) read(std::move(message));
   for (const auto& [peer, reason] : worker_.collect_losses()) lose(link_to(peer), reason);
 }
 
@@ -104,10 +104,10 @@ void Links::lose(Link& link, const std::string& reason) {
   if (!link.ended_at) link.ended_at = Clock::now();
 }
 
-// A firewall may refuse the tripwire, but then the peer still answers over RDMA.
-void Links::check_tripwire() {
-  for (const auto& [peer, reason] : tripwire_.check()) {
-    if (tripwire_.has_reached(peer)) lose(link_to(peer), reason);
+// A firewall may refuse the keepalive, but then the peer still answers over RDMA.
+void Links::check_keepalive() {
+  for (const auto& [peer, reason] : keepalive_.check()) {
+    if (keepalive_.has_reached(peer)) lose(link_to(peer), reason);
     link_to(peer).refused_at = Clock::now();
   }
   for (auto& [peer, link] : links_) {
@@ -117,53 +117,53 @@ void Links::check_tripwire() {
   }
 }
 
-void Links::read(ucx::Bytes note) {
+void Links::read(ucx::Bytes message) {
   Header header{};
-  if (note.size() < sizeof header) return;
-  std::memcpy(&header, note.data(), sizeof header);
+  if (message.size() < sizeof header) return;
+  std::memcpy(&header, message.data(), sizeof header);
   // A rank of another group may take our port for that of a peer that has gone.
-  if (header.token != token_ || header.sender < 0 || header.sender >= roster_.size()) return;
-  if (header.dead_rank < -1 || header.dead_rank >= roster_.size()) return;
+  if (header.token != token_ || header.sender < 0 || header.sender >= rank_map_.size()) return;
+  if (header.dead_rank < -1 || header.dead_rank >= rank_map_.size()) return;
   if (header.error_kind < ErrorKind() || header.error_kind > ErrorKind::system) return;
   const auto text = [&] {
-    return std::string(reinterpret_cast<const char*>(note.data()) + sizeof header,
-                       note.size() - sizeof header);
+    return std::string(reinterpret_cast<const char*>(message.data()) + sizeof header,
+                       message.size() - sizeof header);
   };
 
   const int peer = header.sender;
   Link& link = link_to(peer);
-  worker_.note_answer(peer);
+  worker_.mark_answered(peer);
   switch (header.kind) {
-    case Kind::ping:
+    case Kind::heartbeat:
       link.last_call = {header.number, text()};
-      return post_last_call(peer, Kind::pong);
-    case Kind::pong:
+      return post_last_call(peer, Kind::heartbeat_ack);
+    case Kind::heartbeat_ack:
       link.last_call = {header.number, text()};
-      link.owes_pong = false;
+      link.owes_ack = false;
       return;
-    case Kind::letter:
-      link.letters[header.number] = std::move(note);
+    case Kind::packet:
+      link.packets[header.number] = std::move(message);
       writers_.insert(peer);
       return;
-    case Kind::inquiry:
-      return inquire(header.number, text());
+    case Kind::stall_query:
+      return query_stall(header.number, text());
     case Kind::failure:
       return node_.report({header.error_kind, text(), header.dead_rank});
     case Kind::goodbye:
       link.last_call = {header.number, text()};
       link.has_left = true;
       if (!link.ended_at) link.ended_at = Clock::now();
-      return post(peer, Kind::farewell, 0);
-    case Kind::farewell:
-      link.has_said_farewell = true;
+      return post(peer, Kind::goodbye_ack, 0);
+    case Kind::goodbye_ack:
+      link.has_acked_goodbye = true;
       return;
   }
 }
 
 std::string Links::describe_unreachable(int peer) {
-  return fmt::format("{} ({}) cannot reach {} ({}): {}", roster_.name_of(roster_.rank()),
-                     contacts_[roster_.rank()].place, roster_.name_of(peer), contacts_[peer].place,
-                     link_to(peer).loss.value_or("no answer"));
+  return std::format("{} ({}) cannot reach {} ({}): {}", rank_map_.name_of(rank_map_.rank()),
+                     contacts_[rank_map_.rank()].place, rank_map_.name_of(peer),
+                     contacts_[peer].place, link_to(peer).loss.value_or("no answer"));
 }
 
 bool Links::is_gone(int peer) {
@@ -174,12 +174,13 @@ std::optional<Error> Links::find_absence(int peer, std::uint64_t number, const s
   if (!is_gone(peer)) return std::nullopt;
   const Link& link = link_to(peer);
   if (!link.has_left) {
-    return Error(ErrorKind::peer_lost, fmt::format("in {}, {}", call, describe_unreachable(peer)));
+    return Error(ErrorKind::peer_lost, std::format("in {}, {}", call, describe_unreachable(peer)));
   }
   // What it sent for a call that it has finished is on its way.
   if (link.last_call.number >= number && !link.loss) return std::nullopt;
-  return Error(ErrorKind::peer_lost, fmt::format("{} exited or left before {}; {}",
-                                                 roster_.name_of(peer), call, link.last_call.text));
+  return Error(ErrorKind::peer_lost,
+               std::format("{} exited or left before {}; {}", rank_map_.name_of(peer), call,
+                           link.last_call.text));
 }
 
 std::optional<Error> Links::find_death() {
@@ -193,8 +194,8 @@ std::optional<Error> Links::find_death() {
     if (!has_passed(death_notice, link.ended_at)) continue;
     return Error(
         ErrorKind::peer_lost,
-        fmt::format("{} of group \"{}\" died or was cut off ({}: {})", roster_.name_of(peer),
-                    roster_.group_name(), contacts_[peer].place, *link.loss),
+        std::format("{} of group \"{}\" died or was cut off ({}: {})", rank_map_.name_of(peer),
+                    rank_map_.group_name(), contacts_[peer].place, *link.loss),
         peer);
   }
   return std::nullopt;
@@ -202,62 +203,63 @@ std::optional<Error> Links::find_death() {
 
 std::string Links::find_stalled() const {
   std::string lines;
-  for (int rank = 0; rank < node_.size() && inquiry_; ++rank) {
+  for (int rank = 0; rank < node_.size() && stall_query_; ++rank) {
     const LastCall last = last_call_(rank);
-    const bool is_stopped = !node_.has_left(rank) && has_passed(longest_silence, node_.pulse(rank));
-    if (last.number < inquiry_->number || is_stopped) {
-      lines += fmt::format("\n  {}: {}", node_.name_of(rank), last.text);
+    const bool is_stopped =
+        !node_.has_left(rank) && has_passed(longest_silence, node_.heartbeat(rank));
+    if (last.number < stall_query_->number || is_stopped) {
+      lines += std::format("\n  {}: {}", node_.name_of(rank), last.text);
     }
   }
   // A rank that is behind may be waiting for a message from one of these.
   for (const auto& [peer, link] : links_) {
     if (!is_silent(link)) continue;
-    lines += fmt::format(
+    lines += std::format(
         "\n  {}: it does not answer, so it is stopped, or its host ({}) is down or cut off",
-        roster_.name_of(peer), contacts_[peer].place);
+        rank_map_.name_of(peer), contacts_[peer].place);
   }
   return lines;
 }
 
-void Links::patrol() {
+void Links::check_health() {
   if (const auto death = find_death()) return node_.report(*death);
-  for (int rank = 0; rank < node_.size() && !inquiry_; ++rank) {
+  for (int rank = 0; rank < node_.size() && !stall_query_; ++rank) {
     const shm::Member& member = node_.segment().member(rank);
-    const std::uint64_t number = member.inquiry_number.load(std::memory_order_acquire);
-    if (number != 0) return inquire(number, member.inquiry.get());
+    const std::uint64_t number = member.stall_query_number.load(std::memory_order_acquire);
+    if (number != 0) return query_stall(number, member.stall_query.get());
   }
-  if (!inquiry_) return;
+  if (!stall_query_) return;
   const std::string stalled = find_stalled();
-  if (!stalled.empty()) node_.report({ErrorKind::timeout, inquiry_->text + stalled});
+  if (!stalled.empty()) node_.report({ErrorKind::timeout, stall_query_->text + stalled});
 }
 
-void Links::inquire(std::uint64_t number, const std::string& headline) {
-  if (inquiry_) return;
-  inquiry_ = {number, headline};
+void Links::query_stall(std::uint64_t number, const std::string& headline) {
+  if (stall_query_) return;
+  stall_query_ = {number, headline};
   shm::Member& me = node_.segment().member(node_.rank());
-  me.inquiry.set(headline);
-  me.inquiry_number.store(number, std::memory_order_release);
-  for (const auto& [peer, link] : links_) post(peer, Kind::inquiry, number, bytes_of(headline));
-  patrol();
+  me.stall_query.set(headline);
+  me.stall_query_number.store(number, std::memory_order_release);
+  for (const auto& [peer, link] : links_) post(peer, Kind::stall_query, number, bytes_of(headline));
+  check_health();
 }
 
-void Links::send_letter(int peer, std::span<const std::byte> head,
+void Links::send_packet(int peer, std::span<const std::byte> head,
                         std::span<const std::byte> body) {
-  post(peer, Kind::letter, link_to(peer).letters_sent++, head, body);
+  post(peer, Kind::packet, link_to(peer).packets_sent++, head, body);
 }
 
-std::optional<ucx::Bytes> Links::take_letter(int peer) {
+std::optional<ucx::Bytes> Links::take_packet(int peer) {
   if (!writers_.contains(peer)) return std::nullopt;
   Link& link = link_to(peer);
-  auto entry = link.letters.extract(link.letters_taken);
+  auto entry = link.packets.extract(link.packets_taken);
   if (!entry) return std::nullopt;
-  ++link.letters_taken;
-  if (link.letters.empty()) writers_.erase(peer);
+  ++link.packets_taken;
+  if (link.packets.empty()) writers_.erase(peer);
   return std::move(entry.mapped());
 }
 
 bool Links::take_leave() {
-  check_tripwire();
+  check_keepalive();
   bool is_free = true;
   for (auto& [peer, link] : links_) {
     if (!std::exchange(link.was_told_goodbye, true)) {
@@ -265,9 +267,10 @@ bool Links::take_leave() {
       post_last_call(peer, Kind::goodbye);
     }
     if (link.loss || (node_.has_failed() && is_silent(link))) continue;
-    // One that has left wants only our farewell, and may be gone before our goodbye reaches it.
-    const bool is_served = link.has_left && has_passed(farewell_time, link.ended_at);
-    is_free &= (link.has_said_farewell || is_served) && worker_.unsent_notes(peer) == 0;
+    // One that has left wants only our acknowledgement, and may be gone before our goodbye reaches
+    // it.
+    const bool is_served = link.has_left && has_passed(goodbye_timeout, link.ended_at);
+    is_free &= (link.has_acked_goodbye || is_served) && worker_.unsent_messages(peer) == 0;
   }
   return is_free;
 }

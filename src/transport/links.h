@@ -6,20 +6,21 @@
 #include <set>
 
 #include "transport/network.h"
-#include "transport/ucx/tripwire.h"
+#include "transport/ucx/keepalive.h"
 
 namespace shoal {
 
-// What a rank knows of the ranks that it is connected to, and the notes that keep this up to date.
-// It never blocks, and it needs a lock around it.
+// What a rank knows of the ranks that it is connected to, and the messages that keep this up to
+// date. It never blocks, and it needs a lock around it.
 //
-// Each end of a link pings the other twice a second. A rank that leaves says goodbye and waits for
-// the farewell, so a link that ends otherwise means a death. Failures and inquiries are flooded:
-// each rank passes them on over all of its links, and to its node through shared memory.
+// Each end of a link sends the other a heartbeat twice a second. A rank that leaves says goodbye
+// and waits for the acknowledgement, so a link that ends otherwise means a death. Failures and
+// stall queries are flooded: each rank passes them on over all of its links, and to its node
+// through shared memory.
 class Links {
  public:
   // `last_call` answers for the ranks of this node, by local rank.
-  Links(shm::Node& node, ucx::Worker& worker, ucx::Tripwire& tripwire,
+  Links(shm::Node& node, ucx::Worker& worker, ucx::Keepalive& keepalive,
         std::vector<Contact> contacts, std::function<LastCall(int)> last_call);
 
   // The same on all ranks of this group, and on no other.
@@ -39,21 +40,21 @@ class Links {
 
   // Handles what the worker has collected.
   void read();
-  // Sends the pings that are due.
-  void ping();
-  void check_tripwire();
-  // Reports deaths, and the ranks that an inquiry asks for.
-  void patrol();
+  // Sends the heartbeats that are due.
+  void send_heartbeats();
+  void check_keepalive();
+  // Reports deaths, and the ranks that a stall query asks for.
+  void check_health();
 
   // Asks all ranks to name those that keep call `number` waiting. The first that can fails the
   // group, with a message that starts with `headline`.
-  void inquire(std::uint64_t number, const std::string& headline);
+  void query_stall(std::uint64_t number, const std::string& headline);
 
-  // Letters arrive in the order they were sent.
-  void send_letter(int peer, std::span<const std::byte> head, std::span<const std::byte> body);
-  // The next letter from `peer`, whose contents start at `letter_offset`.
-  std::optional<ucx::Bytes> take_letter(int peer);
-  static constexpr std::size_t letter_offset = 32;
+  // Packets arrive in the order they were sent.
+  void send_packet(int peer, std::span<const std::byte> head, std::span<const std::byte> body);
+  // The next packet from `peer`, whose contents start at `packet_offset`.
+  std::optional<ucx::Bytes> take_packet(int peer);
+  static constexpr std::size_t packet_offset = 32;
   [[nodiscard]] const std::set<int>& writers() const { return writers_; }
 
   // Passes on the group's failure if it has one, and says goodbye. Call it until it returns true,
@@ -61,57 +62,65 @@ class Links {
   bool take_leave();
 
  private:
-  enum class Kind : std::uint32_t { ping, pong, letter, inquiry, failure, goodbye, farewell };
+  enum class Kind : std::uint32_t {
+    heartbeat,
+    heartbeat_ack,
+    packet,
+    stall_query,
+    failure,
+    goodbye,
+    goodbye_ack
+  };
 
   struct Header {
     std::uint64_t token;
-    std::uint64_t number;  // Of the call or the letter.
+    std::uint64_t number;  // Of the call or the packet.
     int sender;
     Kind kind;
     ErrorKind error_kind;  // These two are for a failure.
     int dead_rank;
   };
-  static_assert(sizeof(Header) == letter_offset);
+  static_assert(sizeof(Header) == packet_offset);
 
   struct Link {
-    bool owes_pong = false;
-    Clock::time_point pinged_at;
+    bool owes_ack = false;
+    Clock::time_point heartbeat_sent_at;
     LastCall last_call;
 
     bool has_left = false;
     std::optional<std::string> loss;
-    std::optional<Clock::time_point> refused_at;  // The tripwire could not be tied.
+    std::optional<Clock::time_point> refused_at;  // The keepalive could not be tied.
     std::optional<Clock::time_point> ended_at;    // By either of the two.
     bool was_told_goodbye = false;
-    bool has_said_farewell = false;
+    bool has_acked_goodbye = false;
 
-    std::uint64_t letters_sent = 0;
-    std::uint64_t letters_taken = 0;
-    std::map<std::uint64_t, ucx::Bytes> letters;
+    std::uint64_t packets_sent = 0;
+    std::uint64_t packets_taken = 0;
+    std::map<std::uint64_t, ucx::Bytes> packets;
   };
 
   Link& link_to(int peer);
   void post(int peer, Kind kind, std::uint64_t number, std::span<const std::byte> head = {},
             std::span<const std::byte> body = {});
   void post_last_call(int peer, Kind kind);
-  void ping(int peer, Link& link);
-  void read(ucx::Bytes note);
+  void send_heartbeat(int peer, Link& link);
+  void read(ucx::Bytes message);
   static void lose(Link& link, const std::string& reason);
   [[nodiscard]] static bool is_silent(const Link& link);
   [[nodiscard]] std::optional<Error> find_death();
   [[nodiscard]] std::string find_stalled() const;
 
   shm::Node& node_;
-  const Roster& roster_;
+  const RankMap& rank_map_;
   ucx::Worker& worker_;
-  ucx::Tripwire& tripwire_;
+  ucx::Keepalive& keepalive_;
   std::vector<Contact> contacts_;
   std::function<LastCall(int)> last_call_;
   std::uint64_t token_ = 0;
 
   std::map<int, Link> links_;
-  std::set<int> writers_;  // The peers with letters waiting.
-  std::optional<LastCall> inquiry_;
+  std::set<int> writers_;  // The peers with packets waiting.
+  std::optional<LastCall> stall_query_;
   std::optional<Clock::time_point> local_death_at_;
 };
 

@@ -6,23 +6,23 @@
 #include <array>
 
 #include "base/fail.h"
-#include "kernels/copy.h"
+#include "kernels/copy/copy.h"
+#include "rendezvous/node/channel.h"
 #include "transport/links.h"
-#include "transport/shm/channel.h"
 
 namespace shoal {
 
 using namespace std::chrono_literals;
 
 struct Network::Open {
-  explicit Open(const ucx::Route& route) : worker(route), tripwire(route.tripwire) {}
+  explicit Open(const ucx::Route& route) : worker(route), keepalive(route.keepalive) {}
 
   [[nodiscard]] std::uint64_t tag(int sender, int channel) const {
     return links->token() ^ (static_cast<std::uint64_t>(sender) << 8 | channel);
   }
 
   ucx::Worker worker;
-  ucx::Tripwire tripwire;
+  ucx::Keepalive keepalive;
   std::optional<Links> links;  // From join() on.
 };
 
@@ -38,29 +38,29 @@ void Network::if_open(const Body& body) {
   if (open_) body(*open_);
 }
 
-class Network::LetterPipe final : public Pipe {
+class Network::NetworkPipe final : public Pipe {
  public:
-  LetterPipe(Network& network, int peer) : network_(network), peer_(peer) {}
+  NetworkPipe(Network& network, int peer) : network_(network), peer_(peer) {}
 
   [[nodiscard]] std::size_t longest_payload() const override { return 256 * kib; }
 
   bool write(std::span<const std::byte> header, std::span<const std::byte> payload) override {
     constexpr std::size_t most_unsent = 4;
     return network_.if_open(false, [&](Open& open) {
-      if (open.worker.unsent_notes(peer_) >= most_unsent) return false;
-      open.links->send_letter(peer_, header, payload);
+      if (open.worker.unsent_messages(peer_) >= most_unsent) return false;
+      open.links->send_packet(peer_, header, payload);
       network_.traffic_.bytes_sent += header.size() + payload.size();
       ++network_.traffic_.messages_sent;
-      if (open.worker.has_unsent_notes()) network_.summon_watchdog();
+      if (open.worker.has_unsent_messages()) network_.wake_watchdog();
       return true;
     });
   }
 
   bool open_next() override {
-    letter_ = network_.if_open(std::optional<ucx::Bytes>(),
-                               [&](Open& open) { return open.links->take_letter(peer_); });
-    if (letter_) unread_ = std::span(*letter_).subspan(Links::letter_offset);
-    return letter_.has_value();
+    packet_ = network_.if_open(std::optional<ucx::Bytes>(),
+                               [&](Open& open) { return open.links->take_packet(peer_); });
+    if (packet_) unread_ = std::span(*packet_).subspan(Links::packet_offset);
+    return packet_.has_value();
   }
 
   void read(std::span<std::byte> to) override {
@@ -69,24 +69,24 @@ class Network::LetterPipe final : public Pipe {
     unread_ = unread_.subspan(to.size());
   }
 
-  void release() override { letter_.reset(); }
+  void release() override { packet_.reset(); }
   void alert_peer() override {}
 
  private:
   Network& network_;
   int peer_;
-  std::optional<ucx::Bytes> letter_;
+  std::optional<ucx::Bytes> packet_;
   std::span<const std::byte> unread_;
 };
 
-Network::Relief::Relief(Network* network) : network_(network) {
+Network::WatchdogScope::WatchdogScope(Network* network) : network_(network) {
   if (network_ == nullptr) return;
   const std::lock_guard lock(network_->mutex_);
   ++network_->sleepers_;
-  network_->summon_watchdog();
+  network_->wake_watchdog();
 }
 
-Network::Relief::~Relief() {
+Network::WatchdogScope::~WatchdogScope() {
   if (network_ == nullptr) return;
   const std::lock_guard lock(network_->mutex_);
   --network_->sleepers_;
@@ -95,9 +95,9 @@ Network::Relief::~Relief() {
 Network::Network(shm::Node& node, ucx::Route route)
     : node_(node),
       route_(std::move(route)),
-      summons_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      watchdog_event_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       open_(std::make_unique<Open>(route_)) {
-  if (!summons_) fail_system("make an event descriptor");
+  if (!watchdog_event_) fail_system("make an event descriptor");
 }
 
 Network::~Network() {
@@ -106,28 +106,29 @@ Network::~Network() {
 
 Contact Network::contact() {
   return if_open(Contact(), [](Open& open) {
-    return Contact{open.worker.address(), open.tripwire.address(), ""};
+    return Contact{open.worker.address(), open.keepalive.address(), ""};
   });
 }
 
 std::string Network::join(std::vector<Contact> contacts, std::function<LastCall(int)> last_call,
-                          Milliseconds patience, const std::function<void()>& patrol) {
-  const Roster& roster = node_.roster();
+                          Milliseconds timeout, const std::function<void()>& check_health) {
+  const RankMap& rank_map = node_.rank_map();
   std::set<int> awaited;
-  for (int steps = 1; steps < roster.nodes() && node_.rank() == 0; steps *= 2) {
-    awaited.insert({roster.leader(roster.node_at(steps)), roster.leader(roster.node_at(-steps))});
+  for (int steps = 1; steps < rank_map.nodes() && node_.rank() == 0; steps *= 2) {
+    awaited.insert(
+        {rank_map.leader(rank_map.node_at(steps)), rank_map.leader(rank_map.node_at(-steps))});
   }
   if_open([&](Open& open) {
-    open.links.emplace(node_, open.worker, open.tripwire, std::move(contacts),
+    open.links.emplace(node_, open.worker, open.keepalive, std::move(contacts),
                        std::move(last_call));
     for (const int peer : awaited) open.links->open(peer);
   });
-  node_.beat();
+  node_.send_heartbeat();
   watchdog_ = std::thread([this] { watch(); });
 
-  const Relief relief(this);
+  const WatchdogScope watchdog(this);
   std::string problem;
-  const auto deadline = deadline_after(patience);
+  const auto deadline = deadline_after(timeout);
   const auto is_settled = [&] {
     node_.throw_if_failed();
     return if_open(true, [&](Open& open) {
@@ -140,20 +141,20 @@ std::string Network::join(std::vector<Contact> contacts, std::function<LastCall(
       return awaited.empty();
     });
   };
-  while (!node_.mail_bell().sleep_unless(is_settled, patrol_interval)) patrol();
+  while (!node_.message_event().sleep_unless(is_settled, health_check_interval)) check_health();
   return problem;
 }
 
 void Network::shut_down() {
   const std::lock_guard joining(watchdog_mutex_);
   if_open([&](Open&) { must_close_ = true; });
-  eventfd_write(summons_.get(), 1);
+  eventfd_write(watchdog_event_.get(), 1);
   if (watchdog_.joinable()) watchdog_.join();
 }
 
 std::span<std::byte> Network::staging(std::size_t bytes) {
   if (staging_.size() < bytes) {
-    shm::Mapping larger = shm::Mapping::anonymous(bytes);
+    Mapping larger = Mapping::anonymous(bytes);
     if_open([&](Open& open) { open.worker.pin({larger.data(), bytes}); });
     staging_ = std::move(larger);
   }
@@ -164,7 +165,7 @@ void Network::send(int batch, int peer, int channel, std::span<const std::byte> 
                    bool acknowledged) {
   if_open([&](Open& open) {
     open.links->open(peer);
-    open.worker.send(batch, peer, open.tag(node_.roster().rank(), channel), data, acknowledged);
+    open.worker.send(batch, peer, open.tag(node_.rank_map().rank(), channel), data, acknowledged);
     has_transfers_.store(open.worker.transfers() != 0, std::memory_order_relaxed);
     traffic_.bytes_sent += data.size();
     ++traffic_.messages_sent;
@@ -183,7 +184,7 @@ void Network::receive(int batch, int peer, int channel, std::span<std::byte> roo
 bool Network::advance() {
   if (!open_->worker.progress()) return false;
   open_->links->read();
-  node_.mail_bell().ring();
+  node_.message_event().notify_all();
   return true;
 }
 
@@ -207,8 +208,8 @@ bool Network::progress() {
 }
 
 // Needs the lock.
-void Network::summon_watchdog() {
-  if (!std::exchange(is_watching_, true)) eventfd_write(summons_.get(), 1);
+void Network::wake_watchdog() {
+  if (!std::exchange(is_watching_, true)) eventfd_write(watchdog_event_.get(), 1);
 }
 
 // While callers poll, the watchdog stays away from the network: each packet would wake it, and
@@ -216,40 +217,41 @@ void Network::summon_watchdog() {
 void Network::watch() {
   pthread_setname_np(pthread_self(), "shoal-network");
   std::unique_lock lock(mutex_);
-  for (PatrolClock clock; !must_close_ && !node_.has_failed();) {
+  for (HealthCheckTimer clock; !must_close_ && !node_.has_failed();) {
     const bool moved = advance();
     if (clock.is_due()) {
-      node_.beat();
-      open_->links->ping();
-      open_->links->check_tripwire();
-      if (is_started_) open_->links->patrol();
+      node_.send_heartbeat();
+      open_->links->send_heartbeats();
+      open_->links->check_keepalive();
+      if (is_started_) open_->links->check_health();
     }
     if (node_.has_failed()) break;
-    is_watching_ = sleepers_ != 0 || node_.is_crowded() || open_->worker.has_unsent_notes() ||
+    is_watching_ = sleepers_ != 0 || node_.is_crowded() || open_->worker.has_unsent_messages() ||
                    !std::exchange(was_polled_, false);
-    await_event(is_watching_, is_watching_ && moved ? 0ms : patrol_interval, lock);
+    await_event(is_watching_, is_watching_ && moved ? 0ms : health_check_interval, lock);
   }
   close_links();
-  node_.mail_bell().ring();
+  node_.message_event().notify_all();
 }
 
 void Network::await_event(bool of_network, Milliseconds limit, std::unique_lock<std::mutex>& lock) {
   if (of_network && limit != 0ms && !open_->worker.arm()) limit = 0ms;
-  const std::array descriptors{summons_.get(), of_network ? open_->worker.descriptor() : -1};
+  const std::array descriptors{watchdog_event_.get(), of_network ? open_->worker.descriptor() : -1};
   lock.unlock();
   if (limit != 0ms) {
     shm::await_input(descriptors, limit);
     eventfd_t count = 0;
-    eventfd_read(summons_.get(), &count);
+    eventfd_read(watchdog_event_.get(), &count);
   }
   lock.lock();
 }
 
-// A farewell proves that the peer has all that we sent, which closing a socket might discard.
+// An acknowledgement proves that the peer has all that we sent, which closing a socket might
+// discard.
 void Network::close_links() {
   const auto deadline = deadline_after(node_.has_failed() || !is_started_ ? 500ms : 10s);
   while (!open_->links->take_leave() && Clock::now() < deadline) {
-    node_.beat();
+    node_.send_heartbeat();
     if (!advance() && open_->worker.arm()) {
       shm::await_input(std::array{open_->worker.descriptor()}, 10ms);
     }
@@ -271,16 +273,16 @@ std::optional<Error> Network::find_absence(int batch, std::uint64_t number,
 
 void Network::time_out(std::uint64_t number, const std::string& headline,
                        const std::vector<int>& suspects) {
-  if_open([&](Open& open) { open.links->inquire(number, headline); });
-  const Relief relief(this);
+  if_open([&](Open& open) { open.links->query_stall(number, headline); });
+  const WatchdogScope watchdog(this);
   // Long enough for a link that went silent just now to count as such.
   const auto deadline = deadline_after(2s);
   while (!node_.has_failed() && Clock::now() < deadline) {
-    node_.mail_bell().sleep_unless([&] { return node_.has_failed(); }, patrol_interval);
+    node_.message_event().sleep_unless([&] { return node_.has_failed(); }, health_check_interval);
   }
   std::string text = headline;
   for (const int rank : std::set(suspects.begin(), suspects.end())) {
-    text += fmt::format("\n  {}: it is in the call, but too slow", node_.roster().name_of(rank));
+    text += std::format("\n  {}: it is in the call, but too slow", node_.rank_map().name_of(rank));
   }
   node_.raise({ErrorKind::timeout, text});
 }
@@ -305,7 +307,7 @@ std::string Network::transport_to(int peer) {
 }
 
 std::unique_ptr<Pipe> Network::pipe_to(int peer) {
-  return std::make_unique<LetterPipe>(*this, peer);
+  return std::make_unique<NetworkPipe>(*this, peer);
 }
 
 std::vector<int> Network::writers() {

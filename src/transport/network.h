@@ -22,24 +22,24 @@ struct LastCall {
 // Where a rank can be reached.
 struct Contact {
   std::string address;  // Its worker's.
-  std::string tripwire_address;
+  std::string keepalive_address;
   std::string place;  // For messages: "node7, 10.0.0.7 on eth0".
 };
 
 // One rank's way to the other nodes of a group. Any thread may use it.
 //
 // Threads that wait for the network poll it themselves. A watchdog thread takes over while they
-// sleep or are away, and rings the rank's mail bell when something has happened. It also keeps the
-// links alive, and closes them when the group fails.
+// sleep or are away, and notifies the rank's message event when something has happened. It also
+// keeps the links alive, and closes them when the group fails.
 class Network {
  public:
   // The watchdog stands in for as long as this lives. Takes null for no network.
-  class Relief {
+  class WatchdogScope {
    public:
-    explicit Relief(Network* network);
-    Relief(const Relief&) = delete;
-    Relief& operator=(const Relief&) = delete;
-    ~Relief();
+    explicit WatchdogScope(Network* network);
+    WatchdogScope(const WatchdogScope&) = delete;
+    WatchdogScope& operator=(const WatchdogScope&) = delete;
+    ~WatchdogScope();
 
    private:
     Network* network_;
@@ -53,9 +53,9 @@ class Network {
   [[nodiscard]] Contact contact();
 
   // Links this rank, if it leads its node, to the leaders 1, 2, 4... nodes away on either side.
-  // Returns what went wrong, or nothing. `patrol` is called while it waits.
+  // Returns what went wrong, or nothing. `check_health` is called while it waits.
   std::string join(std::vector<Contact> contacts, std::function<LastCall(int)> last_call,
-                   Milliseconds patience, const std::function<void()>& patrol);
+                   Milliseconds timeout, const std::function<void()>& check_health);
   // From now on, a broken link fails the group.
   void start() { is_started_ = true; }
 
@@ -100,7 +100,7 @@ class Network {
 
  private:
   struct Open;
-  class LetterPipe;
+  class NetworkPipe;
 
   // Returns `body(open)` under the lock, or `otherwise` if the network has shut down.
   template <class T, class Body>
@@ -109,15 +109,15 @@ class Network {
   void if_open(const Body& body);
 
   bool advance();
-  void summon_watchdog();
+  void wake_watchdog();
   void watch();
   void close_links();
   void await_event(bool of_network, Milliseconds limit, std::unique_lock<std::mutex>& lock);
 
   shm::Node& node_;
   ucx::Route route_;
-  shm::Mapping staging_;
-  Descriptor summons_;
+  Mapping staging_;
+  Descriptor watchdog_event_;
   std::atomic<bool> is_started_ = false;
   std::atomic<bool> has_transfers_ = false;
 

@@ -48,10 +48,10 @@ TEST(Cluster, SixteenNodesSendWhatTheFormulasSay) {
   constexpr std::size_t share = bytes / nodes * (nodes - 1);
   const Setting split("SHOAL_SPLIT", "16");
   const auto statuses = run_as_processes(nodes * per_node, [&](Communicator& comm) {
-    const auto expect = [&](const std::function<void()>& call, std::size_t slip, std::size_t data,
-                            std::size_t phases) {
+    const auto expect = [&](const std::function<void()>& call, std::size_t eager_payload,
+                            std::size_t data, std::size_t phases) {
       for (const NodeTraffic& node : measure(comm, call)) {
-        const std::size_t check = (nodes - 1) * (header + slip);
+        const std::size_t check = (nodes - 1) * (header + eager_payload);
         EXPECT_EQ(node.bytes, check + data);
         EXPECT_EQ(node.busiest_bytes, check + data / per_node);
         EXPECT_EQ(node.rounds, check_rounds + phases);

@@ -210,7 +210,9 @@ TEST_F(Processes, AForkedChildCannotUseTheGroup) {
     const pid_t child = fork();
     if (child == 0) {
       const auto text = error_of(ErrorKind::invalid_argument, [&] { comm.barrier(); });
-      { const Communicator dropped = std::move(comm); }
+      {
+        const Communicator dropped = std::move(comm);
+      }
       _exit(text.find("forked child") == std::string::npos ? 1 : 0);
     }
     int status = -1;

@@ -46,7 +46,7 @@ TEST(Messages, ArriveWhateverOrderTheirTagsAreAskedForIn) {
   }
 }
 
-// Neither rank may end up with all of the pair's crates.
+// Neither rank may end up with all of the pair's bulk slots.
 TEST(Messages, FlowOneWayAndBothWaysInAnySequence) {
   run_as_threads(2, [](Communicator& comm) {
     std::mt19937 random(1);

@@ -1,7 +1,6 @@
 // One job of the soak: mixed calls over changing sub-groups, with every bit checked and no growth.
 // tests/soak/soak.py sets SOAK_SEED, SOAK_TRIAL and SOAK_CALLS.
 
-#include <fmt/ranges.h>
 #include <malloc.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -9,9 +8,12 @@
 #include <atomic>
 #include <bit>
 #include <deque>
+#include <format>
 #include <fstream>
 #include <map>
+#include <print>
 
+#include "base/join.h"
 #include "base/numbers.h"
 #include "base/settings.h"
 #include "collectives/random_call.h"
@@ -47,7 +49,7 @@ constexpr std::array<Gauge, 6> gauges{{
      }},
     {"shared bytes", 0,
      []() -> std::size_t {
-       struct stat file {};
+       struct stat file{};
        fstat(shm::Heap::mine().descriptor(), &file);
        return file.st_blocks * 512;
      }},
@@ -166,9 +168,9 @@ class SoakRank {
       const auto grows = [&](std::size_t from) {
         return series[from + third - 1] > series[from - 1] + gauges[i].slack;
       };
-      EXPECT_FALSE(grows(third) && grows(2 * third)) << fmt::format(
-          "rank {} has ever more {}: {}", world_.rank(), gauges[i].name, fmt::join(series, " "));
-      if (world_.rank() == 0) fmt::print("{}: {}\n", gauges[i].name, fmt::join(series, " "));
+      EXPECT_FALSE(grows(third) && grows(2 * third)) << std::format(
+          "rank {} has ever more {}: {}", world_.rank(), gauges[i].name, join(series, " "));
+      if (world_.rank() == 0) std::print("{}: {}\n", gauges[i].name, join(series, " "));
     }
   }
 
@@ -205,7 +207,7 @@ TEST(Soak, MixedCallsOverChangingGroups) {
     rank.run(calls);
     if (::testing::Test::HasFailure()) return;
     const std::uint64_t made = rank.calls_of_all();
-    if (world.rank() == 0) fmt::print("{} calls on nodes {}\n", made, layout);
+    if (world.rank() == 0) std::print("{} calls on nodes {}\n", made, layout);
   });
   EXPECT_THAT(statuses, ::testing::Each(0));
   munmap(barriers, kib);

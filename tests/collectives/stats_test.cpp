@@ -28,7 +28,7 @@ class Dawdle {
   std::atomic<int> arrivals_ = 0;
 };
 
-std::vector<std::uint64_t> column_of(const Stats& stats, std::uint64_t PeerStats::*column) {
+std::vector<std::uint64_t> column_of(const Stats& stats, std::uint64_t PeerStats::* column) {
   std::vector<std::uint64_t> values;
   for (const PeerStats& peer : stats.peers) values.push_back(peer.*column);
   return values;

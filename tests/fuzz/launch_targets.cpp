@@ -10,21 +10,21 @@
 #include "base/settings.h"
 #include "host/interfaces.h"
 #include "host/placement.h"
-#include "launch/broadcast.h"
-#include "launch/slurm.h"
-#include "launch/socket.h"
-#include "launch/store_client.h"
-#include "launch/store_server.h"
-#include "launch/wire.h"
+#include "rendezvous/group/discovery.h"
+#include "rendezvous/launch/broadcast.h"
+#include "rendezvous/launch/slurm.h"
+#include "rendezvous/store/protocol.h"
+#include "rendezvous/store/socket.h"
+#include "rendezvous/store/store_client.h"
+#include "rendezvous/store/store_server.h"
 #include "target.h"
-#include "transport/census.h"
 
 namespace shoal::fuzz {
 namespace {
 
 using namespace launch;
 
-Patience ample() {
+Deadline ample() {
   return {Milliseconds(5000), {}};
 }
 
@@ -81,7 +81,7 @@ FUZZ(pmi) {
   setenv("PMI_FD", std::to_string(ours.get()).c_str(), 1);
   Launch second;
   second.rank = 1;
-  const Whereabouts where = parse_announcement(broadcast_by_pmi(second, "", ample()));
+  const StoreAddresses where = parse_announcement(broadcast_by_pmi(second, "", ample()));
   require(!where.hosts.empty() && where.ports[0] > 0 && where.ports[0] < 65536,
           "there is a place to try");
 }

@@ -32,8 +32,8 @@ from shoal.engine import _pretrained
 from shoal.engine._config import read_config
 from shoal.inference import _options
 from shoal.inference import command as generate
-from shoal.job import command as job
-from shoal.run import command as run
+from shoal.launch.job import command as job
+from shoal.launch.run import command as run
 
 
 def written(name, content):

@@ -18,7 +18,7 @@ def check(key):
     return b"\5" + struct.pack("Q", 1) + text(key)
 
 
-def note(kind, number=0, body=b"text"):
+def message(kind, number=0, body=b"text"):
     return struct.pack("Qiiii", number, 1, kind, 2, -1) + body
 
 
@@ -60,10 +60,10 @@ SEEDS = {
         for layer in ("InfiniBand", "Ethernet")
     ],
     "packing": [pack("a", "", pack("b", "c"))],
-    "census": [f"{CARD}|{pack('y', '0')}|{pack('key', 'value')}"],
-    "store_values": [f"{VERSION} socket 1 2 0 {census}" for census in (0, 1)] + [pack("3", "why")],
+    "discovery": [f"{CARD}|{pack('y', '0')}|{pack('key', 'value')}"],
+    "store_values": [f"{VERSION} socket 1 2 0 {discovery}" for discovery in (0, 1)] + [pack("3", "why")],
     "all_gather": [pack(VERSION, "2", CARD), pack(VERSION, "2", "why", "3")],
-    "link_notes": [b"|".join([note(2), note(2, 1), note(kind, 1)]) for kind in range(7)],
+    "link_messages": [b"|".join([message(2), message(2, 1), message(kind, 1)]) for kind in range(7)],
     "messages": [
         b"|".join([record(0), record(3, 0, bytes(8)), record(3, 0, bytes(8)), record(1)]),
         b"|".join([record(0, 0, bytes(16)), record(0, 1, bytes(16)), record(0, 2), record(2)]),

@@ -3,14 +3,14 @@
 #include <array>
 #include <cstring>
 
-#include "collectives/mailbox.h"
+#include "collectives/p2p/mailbox.h"
+#include "rendezvous/group/collective_bootstrap.h"
+#include "rendezvous/group/discovery.h"
+#include "rendezvous/group/store_bootstrap.h"
 #include "shoal/bootstrap.h"
 #include "target.h"
-#include "transport/census.h"
-#include "transport/collective_forum.h"
 #include "transport/links.h"
 #include "transport/shm/ring_pipe.h"
-#include "transport/store_forum.h"
 
 namespace shoal::fuzz {
 namespace {
@@ -36,7 +36,7 @@ struct ScriptedStore final : Store, Script {
   std::optional<std::string> find(const std::string& /*key*/) override { return next(); }
 };
 
-struct ScriptedForum final : CollectiveForum, Script {
+struct ScriptedBootstrap final : CollectiveBootstrap, Script {
   using Script::Script;
   std::vector<std::string> exchange(const std::string& mine) override { return {next(), mine}; }
 };
@@ -45,11 +45,11 @@ const shm::Rendezvous as_rank_1{1, 2, "fuzz", Milliseconds(0), false, 0, {}, [](
 
 // Rank 0 of a group whose ranks have these nodes.
 shm::Node make_node(const std::vector<int>& labels) {
-  Roster roster("fuzz", 0, labels);
-  const int size = roster.count_on(0);
+  RankMap rank_map("fuzz", 0, labels);
+  const int size = rank_map.count_on(0);
   const auto mine = std::make_shared<shm::Peer>(Descriptor());
   return {{shm::Segment(shm::Segment::make_file(size), size), std::vector(size, mine)},
-          std::move(roster)};
+          std::move(rank_map)};
 }
 
 std::span<const std::byte> raw(const std::string& text) {
@@ -62,10 +62,10 @@ FUZZ(packing) {
   require(pack(unpack(input)).size() <= input.size(), "unpacking invents nothing");
 }
 
-FUZZ(census) {
-  ScriptedForum forum(input);
-  require(take_census(forum, 1, 0, std::nullopt).leaders[0] == 0, "rank 0 leads its node");
-  Store& store = forum.store_for_node(0);
+FUZZ(discovery) {
+  ScriptedBootstrap bootstrap(input);
+  require(discover_nodes(bootstrap, 1, 0, std::nullopt).leaders[0] == 0, "rank 0 leads its node");
+  Store& store = bootstrap.store_for_node(0);
   require(store.find("key").value_or("").size() < input.size(), "the value was sent");
 }
 
@@ -76,10 +76,11 @@ FUZZ(store_values) {
   });
   attempt([&] {
     ScriptedStore store(input);
-    StoreForum(as_rank_1, store, "census").check_for_errors();
+    StoreBootstrap(as_rank_1, store, "discovery").check_for_errors();
   });
   ScriptedStore store(input);
-  require(StoreForum(as_rank_1, store, "census").share("").size() == 2, "each rank has a value");
+  require(StoreBootstrap(as_rank_1, store, "discovery").share("").size() == 2,
+          "each rank has a value");
 }
 
 FUZZ(all_gather) {
@@ -91,26 +92,26 @@ FUZZ(all_gather) {
   form_group(all_gather, 1, 2);
 }
 
-// Each part is a note, without the group's token. The worker is its own peer.
-FUZZ(link_notes) {
+// Each part is a message, without the group's token. The worker is its own peer.
+FUZZ(link_messages) {
   static const ucx::Route route{false, "lo"};
   static const auto context = ucx::Context::get(route);
   shm::Node node = make_node({0, 1});
   ucx::Worker worker(route);
-  ucx::Tripwire tripwire("");
-  Links links(node, worker, tripwire, std::vector(2, Contact{worker.address(), "", ""}),
+  ucx::Keepalive keepalive("");
+  Links links(node, worker, keepalive, std::vector(2, Contact{worker.address(), "", ""}),
               [](int) { return LastCall(); });
   links.open(1);
   const std::uint64_t token = links.token();
   for (const std::string& part : parts_of(input, 0)) {
-    const std::string note =
+    const std::string message =
         std::string(reinterpret_cast<const char*>(&token), sizeof token) + part;
-    worker.post(1, {raw(note).begin(), raw(note).end()});
+    worker.post(1, {raw(message).begin(), raw(message).end()});
   }
-  while (worker.progress() || worker.has_unsent_notes()) links.read();
-  links.patrol();
-  while (const auto letter = links.take_letter(1)) {
-    require(letter->size() >= Links::letter_offset, "the letter has its header");
+  while (worker.progress() || worker.has_unsent_messages()) links.read();
+  links.check_health();
+  while (const auto packet = links.take_packet(1)) {
+    require(packet->size() >= Links::packet_offset, "the packet has its header");
   }
   if (node.has_failed()) {
     require(node.failure().dead_rank() >= -1 && node.failure().dead_rank() < 2, "it names a rank");

@@ -1,6 +1,6 @@
 add_library(emulated_kernels STATIC emulator/emulator.cpp emulator/kernels.cpp)
 set_target_properties(emulated_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON)
-# The emulator comes first, for its gpu/platform.cuh.
+# The emulator comes first, for its kernels/gpu/platform.cuh.
 target_include_directories(emulated_kernels
   PUBLIC emulator ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include ..)
 # A device faults on an access that is not aligned.

@@ -3,10 +3,10 @@
 #include <deque>
 
 #include "emulator.h"
-#include "gpu/kernels.h"
 #include "kernels/fixture.h"
-#include "kernels/packing.h"
-#include "kernels/quantize.h"
+#include "kernels/float8/packing.h"
+#include "kernels/float8/quantize.h"
+#include "kernels/gpu/api.h"
 #include "kernels/reference.h"
 
 namespace shoal::testing {

@@ -66,6 +66,8 @@ def main():
     environment = os.environ | {"TEST_DEVICE": "cuda", "PYTHONUNBUFFERED": "1"}
     if (packages := ROOT / "packages").is_dir():
         environment["PYTHONPATH"] = str(packages)
+        libraries = [ROOT / "lib", packages / "shoal", environment.get("LD_LIBRARY_PATH")]
+        environment["LD_LIBRARY_PATH"] = os.pathsep.join(str(it) for it in libraries if it)
         environment["PATH"] += f"{os.pathsep}{packages / 'bin'}"
     if not options.rehearse and run(["-c", _CHECK_CARD], environment, 60) != "passed":
         sys.exit("Nothing was run.")

@@ -19,17 +19,17 @@ using ::testing::Pointwise;
 constexpr std::size_t width = 40, head_size = 6, heads = 3, inner = 70, vocabulary = 50;
 const std::vector<float> frequencies{1, 0.1F, 0.01F};
 
-std::shared_ptr<Engine> engine_with(int threads, Communicator* comm = nullptr) {
+std::shared_ptr<Executor> executor_with(int threads, Communicator* comm = nullptr) {
   const auto launch = [threads](const std::function<void(int, int)>& body) {
     std::vector<std::jthread> others;
     for (int index = 1; index < threads; ++index) others.emplace_back(body, index, threads);
     body(0, threads);
   };
-  return std::make_shared<Engine>(comm, launch, [] {});
+  return std::make_shared<Executor>(comm, launch, [] {});
 }
 
 // The same random model on any number of ranks. Its query heads share one key/value head.
-Model model_for(Engine& engine, std::size_t rank, std::size_t size, std::size_t window) {
+Model model_for(Executor& executor, std::size_t rank, std::size_t size, std::size_t window) {
   std::mt19937 random(1);
   const auto linear = [&](std::size_t rows, std::size_t columns, Range kept_rows,
                           Range kept_columns, Linear::Join join = Linear::Join::none) {
@@ -37,8 +37,8 @@ Model model_for(Engine& engine, std::size_t rank, std::size_t size, std::size_t 
     for (float& value : values) value = std::uniform_real_distribution(-0.3F, 0.3F)(random);
     const float* first = &values[kept_rows.first * columns + kept_columns.first];
     Linear part{
-        engine.pack({reinterpret_cast<const std::byte*>(first), DataType::float32, columns, 1},
-                    kept_rows.size(), kept_columns.size(), kernels::WeightType::float32),
+        executor.pack({reinterpret_cast<const std::byte*>(first), DataType::float32, columns, 1},
+                      kept_rows.size(), kept_columns.size(), kernels::WeightType::float32),
         {},
         size > 1 ? join : Linear::Join::none,
         {0}};
@@ -73,9 +73,9 @@ Model model_for(Engine& engine, std::size_t rank, std::size_t size, std::size_t 
 
 struct Runner {
   explicit Runner(int threads, Communicator* comm = nullptr, std::size_t window = 0)
-      : engine(engine_with(threads, comm)),
-        decoder(engine, comm != nullptr ? model_for(*engine, comm->rank(), comm->size(), window)
-                                        : model_for(*engine, 0, 1, window)) {}
+      : executor(executor_with(threads, comm)),
+        decoder(executor, comm != nullptr ? model_for(*executor, comm->rank(), comm->size(), window)
+                                          : model_for(*executor, 0, 1, window)) {}
 
   std::vector<float> last_logits(std::span<const std::int64_t> ids, std::size_t sequences = 1) {
     std::vector<float> logits(sequences * vocabulary);
@@ -83,7 +83,7 @@ struct Runner {
     return logits;
   }
 
-  std::shared_ptr<Engine> engine;
+  std::shared_ptr<Executor> executor;
   Decoder decoder;
   Cache cache{decoder.cache_shape()};
 };
@@ -95,7 +95,7 @@ std::vector<std::int64_t> text_of(std::size_t length) {
 }
 
 // Many tokens are divided among the threads, and few share each thread's rows.
-TEST(Engine, ALayerGivesTheSameBitsForAnyTokensThreadsAndTypes) {
+TEST(Executor, ALayerGivesTheSameBitsForAnyTokensThreadsAndTypes) {
   constexpr std::size_t rows = 1100;
   constexpr std::size_t tokens = 401;
   std::mt19937 random(2);
@@ -115,10 +115,10 @@ TEST(Engine, ALayerGivesTheSameBitsForAnyTokensThreadsAndTypes) {
   }
 
   for (const int threads : {2, 5}) {
-    const auto engine = engine_with(threads);
-    const Linear linear{engine->pack({reinterpret_cast<const std::byte*>(weights.data()),
-                                      DataType::float32, width, 1},
-                                     rows, width, kernels::WeightType::float32),
+    const auto executor = executor_with(threads);
+    const Linear linear{executor->pack({reinterpret_cast<const std::byte*>(weights.data()),
+                                        DataType::float32, width, 1},
+                                       rows, width, kernels::WeightType::float32),
                         bias,
                         Linear::Join::none,
                         {}};
@@ -128,7 +128,7 @@ TEST(Engine, ALayerGivesTheSameBitsForAnyTokensThreadsAndTypes) {
       const Output in(in_memory.data(), in_memory.size(), type);
       const Output out(out_memory.data(), out_memory.size(), type);
       kernels::convert(inputs, in);
-      engine->work([&](Crew& crew) { engine->apply(crew, linear, in, out); });
+      executor->work([&](ThreadTeam& team) { executor->apply(team, linear, in, out); });
       std::vector<float> found(expected.size());
       kernels::convert(out, found);
       EXPECT_TRUE(found == expected) << threads << " threads, " << name_of(type);
@@ -186,11 +186,12 @@ TEST(Decoder, KeepsItsCacheThroughBadInput) {
 }
 
 TEST(Decoder, RefusesPartsThatDoNotFit) {
-  const auto engine = engine_with(1);
-  Model model = model_for(*engine, 0, 1, 0);
+  const auto executor = executor_with(1);
+  Model model = model_for(*executor, 0, 1, 0);
   model.layers[1].projections.pop_back();
-  EXPECT_THAT(error_of(ErrorKind::invalid_argument, [&] { const Decoder decoder(engine, model); }),
-              HasSubstr("attention"));
+  EXPECT_THAT(
+      error_of(ErrorKind::invalid_argument, [&] { const Decoder decoder(executor, model); }),
+      HasSubstr("attention"));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "kernels/copy.h"
+#include "kernels/copy/copy.h"
 
 #include "kernels/reference.h"
 

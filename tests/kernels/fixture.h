@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/targets.h"
+#include "kernels/simd/targets.h"
 
 #include <gtest/gtest.h>
 #include <hwy/targets.h>

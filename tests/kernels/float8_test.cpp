@@ -3,9 +3,9 @@
 #include <numeric>
 
 #include "kernels/fixture.h"
-#include "kernels/packed_update.h"
-#include "kernels/packing.h"
-#include "kernels/quantize.h"
+#include "kernels/float8/packing.h"
+#include "kernels/float8/quantize.h"
+#include "kernels/optim/packed_update.h"
 
 namespace shoal::kernels {
 namespace {

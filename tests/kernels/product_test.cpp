@@ -1,10 +1,10 @@
-#include "kernels/product.h"
+#include "kernels/matmul/product.h"
 
 #include <cmath>
 #include <limits>
 
 #include "fixture.h"
-#include "kernels/token.h"
+#include "kernels/transformer/token.h"
 
 namespace shoal::testing {
 namespace {

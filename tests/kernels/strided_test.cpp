@@ -1,4 +1,4 @@
-#include "kernels/strided.h"
+#include "kernels/copy/strided.h"
 
 #include <gtest/gtest.h>
 

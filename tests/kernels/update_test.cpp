@@ -1,7 +1,7 @@
-#include "kernels/update.h"
+#include "kernels/optim/update.h"
 
 #include "kernels/fixture.h"
-#include "kernels/gradient.h"
+#include "kernels/optim/gradient.h"
 #include "kernels/reference.h"
 
 namespace shoal::testing {

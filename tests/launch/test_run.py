@@ -156,7 +156,7 @@ comm.barrier()
 """
     errors = shoal_run("-n 3", code).ends_with(status).errors
     assert errors.startswith(f"shoal: rank 2 failed first, with {shown}")
-    assert "keeper" not in errors and "runpy" not in errors
+    assert "supervisor" not in errors and "runpy" not in errors
     assert errors.count("Traceback") <= 1
     # After a silent death, the peers may be stopped before they can complain.
     assert failure.startswith("os.") or re.search(r"then ranks? [01].*rank 2", errors)
@@ -185,14 +185,14 @@ while not os.path.exists(folder + "/go"):
         ("launcher", signal.SIGTERM, 143),
         ("launcher", signal.SIGINT, 130),
         ("rank", signal.SIGKILL, 137),
-        ("keeper", signal.SIGKILL, 137),
+        ("supervisor", signal.SIGKILL, 137),
     ],
 )
 def test_no_process_is_orphaned(shoal_run, tmp_path, victim, stop, status):
     run = shoal_run("-n 2", FAMILY)
     run.await_lines(2)
     families = run.values()
-    pids = {"launcher": run.process.pid, "keeper": families[0][0], "rank": families[0][1]}
+    pids = {"launcher": run.process.pid, "supervisor": families[0][0], "rank": families[0][1]}
     os.kill(pids[victim], stop) if victim else (tmp_path / "go").touch()
     run.ends_with(status)
     eventually(lambda: not any(is_running(pid) for family in families for pid in family), 10)

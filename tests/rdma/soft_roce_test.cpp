@@ -1,6 +1,5 @@
 // Needs the guest of guest.sh, and SHOAL_SPLIT=2.
 
-#include <fmt/format.h>
 #include <linux/capability.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -8,11 +7,14 @@
 
 #include <csignal>
 #include <fstream>
+#include <print>
 
 #include "base/clock.h"
 #include "base/numbers.h"
-#include "doctor/machine.h"
+#include "host/doctor/machine.h"
+#include "kernels/simd/targets.h"
 #include "ranks.h"
+#include "transport/ucx/library.h"
 #include "transport/ucx/worker.h"
 
 namespace shoal::testing {
@@ -49,7 +51,7 @@ void limit_locked_memory(rlim_t bytes) {
 
 TEST(SoftRoce, TheDoctorFindsItUsable) {
   in_child([] {
-    const doctor::Machine machine = doctor::examine_machine();
+    const doctor::Machine machine = doctor::examine_machine(kernels::target_name(), ucx::survey);
     ASSERT_EQ(machine.rdma.usable.size(), 1);
     EXPECT_THAT(machine.rdma.usable[0].describe(), HasSubstr("RoCE v2 on eth0"));
     EXPECT_THAT(machine.ucx.value().resources, ::testing::Contains("rc_verbs/rxe0:1"));
@@ -141,7 +143,7 @@ TEST(SoftRoce, AKilledRankIsNamed) {
       }
       comm.set_timeout(10s);  // Far less than the adapter's retries take.
       EXPECT_THAT(error_of(ErrorKind::peer_lost, [&] { comm.barrier(); }), HasSubstr("rank 1"));
-      fmt::print("Rank {} of {} named it after {} ms.\n", comm.rank(), size,
+      std::print("Rank {} of {} named it after {} ms.\n", comm.rank(), size,
                  (Clock::now() - death->load()) / 1ms);
     });
     std::vector<int> expected(size);

@@ -28,7 +28,7 @@ _SHORT_TIMEOUT = 2
 # For the others, which must not need it.
 _LONG_TIMEOUT = 600
 # A job that needs this much longer than its timeouts explain has hung.
-_PATIENCE = 25
+_GRACE_SECONDS = 25
 
 _CLONE_NEWIPC = 0x08000000
 _FORK = multiprocessing.get_context("fork")
@@ -113,7 +113,7 @@ class _Trial:
         )
 
     def _await(self, condition: Callable[[], bool], what: str) -> None:
-        if not _wait_until(lambda: condition() or self._has_ended(), 2 * _PATIENCE, 0.003):
+        if not _wait_until(lambda: condition() or self._has_ended(), 2 * _GRACE_SECONDS, 0.003):
             self._fail_as_hung(what)
 
     def _freeze(self, start_up_seconds: float) -> float | None:
@@ -160,7 +160,7 @@ class _Trial:
     def _await_exits(self, ranks, what: str) -> None:
         # A rank may wait in vain in one group, and then for its calls in another to end.
         timeouts = 0 if self._job.timeout == _LONG_TIMEOUT else 2 * self._job.timeout
-        deadline = time.monotonic() + timeouts + _PATIENCE
+        deadline = time.monotonic() + timeouts + _GRACE_SECONDS
         for rank in ranks:
             rank.join(max(0, deadline - time.monotonic()))
             if rank.is_alive():
@@ -232,7 +232,7 @@ class _Worker:
                 except _Mistimed as miss:
                     if miss.args[0] is None:
                         timeout *= 2
-                        assert timeout < _PATIENCE, "the job fails with no fault"
+                        assert timeout < _GRACE_SECONDS, "the job fails with no fault"
                     else:
                         self._start_up_seconds = 0.9 * miss.args[0]
 

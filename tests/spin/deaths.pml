@@ -1,9 +1,9 @@
 /* A round whose ranks may be killed at any moment, or leave and exit: Rounds::sleep_until and
  * Rounds::find_trouble (src/collectives/rounds.cpp), and Node::has_died, report, failure and leave
- * (src/transport/shm/node.cpp). Every pass of the loop is a patrol.
+ * (src/transport/shm/node.cpp). Every pass of the loop is a check_health.
  *
  * Checked: a rank that left in order is never called dead, a peer that posts and then goes does
- * not spoil the round, a failure's note is whole, and a patrol that comes after a loss ends the wait.
+ * not spoil the round, a failure's note is whole, and a check_health that comes after a loss ends the wait.
  * SIZE is the number of ranks.
  */
 

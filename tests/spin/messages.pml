@@ -1,5 +1,5 @@
 /* A message ring (shm::RingWriter and shm::RingReader, src/transport/shm/ring.h), used as RingPipe
- * and Mailbox::progress do, by two ranks that sleep as in Courier::drive. Records have one or two
+ * and Mailbox::progress do, by two ranks that sleep as in MessageProgress::drive. Records have one or two
  * cache lines, and wrap round the ring's end.
  *
  * Checked: no data race, every line arrives once and in order, and nobody sleeps for ever.
@@ -8,7 +8,7 @@
 
 mtype:fault = {
   room_for_one_line_more, relaxed_look_for_room, relaxed_look_for_records, relaxed_publish,
-  relaxed_release, reader_does_not_alert, ringer_has_no_fence, rings_are_relaxed,
+  relaxed_release, reader_does_not_alert, notifier_has_no_fence, epoch_is_relaxed,
   wake_leaves_the_futex_word, sleeper_has_no_fence, futex_does_not_compare
 };
 
@@ -17,7 +17,7 @@ mtype:fault = {
 #define RECORDS SIZE
 
 #define WRITER 0
-#define BELL(rank) (2 * rank)
+#define EVENT(rank) (2 * rank)
 #define WRITTEN 4
 #define READ 5
 #define ATOMICS 6
@@ -25,7 +25,7 @@ mtype:fault = {
 #define PLAINS CAPACITY
 #define DEPTH 11
 #include "memory.inc"
-#include "bell.inc"
+#include "event_count.inc"
 
 byte length[RECORDS]; /* In the code it is in the record's first line. */
 
@@ -61,7 +61,7 @@ active [THREADS] proctype rank() {
     ready(); /* Waiter::spin */
     do
     :: is_ready -> break
-    :: else -> sleep_unless(BELL(me))
+    :: else -> sleep_unless(EVENT(me))
     od;
     atomic {
       for (line : 1 .. length[record]) {
@@ -78,7 +78,7 @@ active [THREADS] proctype rank() {
     fi;
     if
     :: me != WRITER && MUTANT(reader_does_not_alert)
-    :: else -> ring(BELL((1 - me))) /* RingPipe::alert_peer */
+    :: else -> notify_all(EVENT((1 - me))) /* RingPipe::alert_peer */
     fi
   }
 }

@@ -1,5 +1,5 @@
 /* Rounds and their two posts (Rounds::exchange_signatures, src/collectives/rounds.cpp), and the
- * boxes and boards that they guard (shm::Staging, src/transport/shm/staging.h), in the pattern of
+ * pair slots and broadcast slots that they guard (shm::Staging, src/transport/shm/staging.h), in the pattern of
  * NodeCollectives::move. Ranks make any sequence of three kinds of call.
  *
  * Checked: no data race, every rank reads what was meant for it in this call, and no deadlock.
@@ -7,7 +7,7 @@
  */
 
 mtype:fault = {
-  one_post, relaxed_post, relaxed_wait, one_board, boxes_go_back_to_their_owners,
+  one_post, relaxed_post, relaxed_wait, one_broadcast_slot, pair_slots_go_back_to_their_owners,
   direct_call_has_one_round
 };
 
@@ -21,9 +21,9 @@ mtype:fault = {
 #define PAIR(from, to) (from * (THREADS - 1) + to - (to > from))
 #define PAIRS (THREADS * (THREADS - 1))
 #define WORDS(from, to) (ATOMICS + SLOT * PAIRS + PAIR(from, to))
-#define BOARD(from, to, second) (ATOMICS + (2 + second) * PAIRS + PAIR(from, to))
+#define BROADCAST_SLOT(from, to, second) (ATOMICS + (2 + second) * PAIRS + PAIR(from, to))
 #define HEAP(from, to) (ATOMICS + 4 * PAIRS + PAIR(from, to))
-#define BOX(peer) (ATOMICS + 5 * PAIRS + (swapped * PAIR(peer, me) + !swapped * PAIR(me, peer)))
+#define PAIR_SLOT(peer) (ATOMICS + 5 * PAIRS + (swapped * PAIR(peer, me) + !swapped * PAIR(me, peer)))
 #define PLAINS (6 * PAIRS)
 #define DEPTH (2 * CALLS + 1)
 #include "memory.inc"
@@ -31,7 +31,7 @@ mtype:fault = {
 #define DATA(from) (call * THREADS + from + 1)
 #define EACH_PEER(action) for (peer : 0 .. THREADS - 1) { if :: peer != me -> action :: else fi }
 
-mtype = { boxes, board, direct };
+mtype = { pair_slots, broadcast_slot, direct };
 mtype kind[CALLS];
 
 /* Rounds::post_and_wait */
@@ -42,24 +42,24 @@ inline post_and_wait() {
 
 active [THREADS] proctype rank() {
   byte call, round, peer;
-  bit swapped, second_board;
+  bit swapped, second_broadcast_slot;
   choose_mutant();
   do
   :: call == CALLS -> break
   :: else ->
     atomic { /* The first rank to come chooses for all. */
       if
-      :: kind[call] == 0 -> kind[call] = boxes
-      :: kind[call] == 0 -> kind[call] = board
+      :: kind[call] == 0 -> kind[call] = pair_slots
+      :: kind[call] == 0 -> kind[call] = broadcast_slot
       :: kind[call] == 0 -> kind[call] = direct
       :: else
       fi;
       round++;
       if
-      :: kind[call] == boxes -> EACH_PEER(write(BOX(peer), DATA(me)))
-      :: kind[call] == board -> EACH_PEER(write(BOARD(me, peer, second_board), DATA(me)))
+      :: kind[call] == pair_slots -> EACH_PEER(write(PAIR_SLOT(peer), DATA(me)))
+      :: kind[call] == broadcast_slot -> EACH_PEER(write(BROADCAST_SLOT(me, peer, second_broadcast_slot), DATA(me)))
       :: kind[call] == direct ->
-        EACH_PEER(write(HEAP(me, peer), DATA(me)); write(BOX(peer), DATA(me)))
+        EACH_PEER(write(HEAP(me, peer), DATA(me)); write(PAIR_SLOT(peer), DATA(me)))
       fi;
       EACH_PEER(write(WORDS(me, peer), DATA(me)))
     }
@@ -67,13 +67,13 @@ active [THREADS] proctype rank() {
     atomic {
       EACH_PEER(expect(WORDS(peer, me), DATA(peer)));
       if
-      :: kind[call] == board ->
-        EACH_PEER(expect(BOARD(peer, me, second_board), DATA(peer)));
-        second_board = (MUTANT(one_board) -> 0 : !second_board)
+      :: kind[call] == broadcast_slot ->
+        EACH_PEER(expect(BROADCAST_SLOT(peer, me, second_broadcast_slot), DATA(peer)));
+        second_broadcast_slot = (MUTANT(one_broadcast_slot) -> 0 : !second_broadcast_slot)
       :: else ->
         swapped = !swapped;
-        EACH_PEER(expect(BOX(peer), DATA(peer)));
-        swapped = (MUTANT(boxes_go_back_to_their_owners) -> 0 : swapped)
+        EACH_PEER(expect(PAIR_SLOT(peer), DATA(peer)));
+        swapped = (MUTANT(pair_slots_go_back_to_their_owners) -> 0 : swapped)
       fi
     }
     if

@@ -1,25 +1,25 @@
 /* Sleeping in a round: Rounds::post_and_wait and Rounds::sleep_until, src/collectives/rounds.cpp.
- * Only a rank that finds the round complete without having slept rings the bell.
+ * Only a rank that finds the round complete without having slept epoch the event.
  *
  * Checked: nobody sleeps for ever.
  * SIZE is the number of ranks.
  */
 
 mtype:fault = {
-  only_spinners_ring, ringer_has_no_fence, rings_are_relaxed, wake_leaves_the_futex_word,
+  only_spinners_notify, notifier_has_no_fence, epoch_is_relaxed, wake_leaves_the_futex_word,
   sleeper_has_no_fence, futex_does_not_compare
 };
 
 #define THREADS SIZE
 #define ROUNDS (4 - THREADS)
 
-#define BELL 0
+#define EVENT 0
 #define POST(rank) (2 + 2 * rank + round % 2)
 #define ATOMICS (2 + 2 * THREADS)
 #define PLAINS 0
 #define DEPTH 15
 #include "memory.inc"
-#include "bell.inc"
+#include "event_count.inc"
 
 inline ready() {
   do
@@ -47,12 +47,12 @@ active [THREADS] proctype rank() {
     do
     :: is_ready -> break
     :: else ->
-      sleep_unless(BELL);
-      slept = slept || !is_ready || MUTANT(only_spinners_ring);
+      sleep_unless(EVENT);
+      slept = slept || !is_ready || MUTANT(only_spinners_notify);
       ready()
     od;
     if
-    :: !slept -> ring(BELL)
+    :: !slept -> notify_all(EVENT)
     :: else
     fi
   }

@@ -3,13 +3,13 @@
 #include <array>
 #include <future>
 
-#include "collectives/mailbox.h"
+#include "collectives/p2p/mailbox.h"
 #include "ranks.h"
+#include "rendezvous/group/store_bootstrap.h"
+#include "rendezvous/store/timed_store.h"
 #include "shoal/bootstrap.h"
 #include "transport/links.h"
 #include "transport/shm/ring_pipe.h"
-#include "transport/store_forum.h"
-#include "transport/timed_store.h"
 
 namespace shoal::testing {
 namespace {
@@ -17,14 +17,14 @@ namespace {
 using ::testing::HasSubstr;
 
 shm::Node node_of_rank_0(const std::vector<int>& labels) {
-  Roster roster("test", 0, labels);
-  const int size = roster.count_on(0);
+  RankMap rank_map("test", 0, labels);
+  const int size = rank_map.count_on(0);
   const auto mine = std::make_shared<shm::Peer>(Descriptor());
   return {{shm::Segment(shm::Segment::make_file(size), size), std::vector(size, mine)},
-          std::move(roster)};
+          std::move(rank_map)};
 }
 
-TEST(Damage, ACardInTheCensusIsRefused) {
+TEST(Damage, ACardInTheDiscoveryIsRefused) {
   for (const std::string& card : {pack({"socket"}), pack({"socket", "x", "", "1", "", ""}),
                                   pack({"socket", "0", "", "12", "", ""})}) {
     const auto all_gather = [&](const std::string& mine) {
@@ -41,9 +41,9 @@ TEST(Damage, AnErrorInTheStoreIsRefused) {
   FileStore store(folder.path());
   const shm::Rendezvous rendezvous{1, 2, "test", 1s, false, 0, {}, {}};
   for (const std::string& value : {std::string(), pack({"x", "why"}), pack({"99", "why"})}) {
-    store.set("census-error", value);
-    StoreForum forum(rendezvous, store, "census");
-    EXPECT_THAT(error_of(ErrorKind::system, [&] { forum.check_for_errors(); }),
+    store.set("discovery-error", value);
+    StoreBootstrap bootstrap(rendezvous, store, "discovery");
+    EXPECT_THAT(error_of(ErrorKind::system, [&] { bootstrap.check_for_errors(); }),
                 HasSubstr("damaged"));
   }
 }
@@ -63,35 +63,35 @@ TEST(Damage, AMessageFailsTheGroup) {
   }
 }
 
-TEST(Damage, ANoteThatNamesNoRankIsIgnored) {
+TEST(Damage, AMessageThatNamesNoRankIsIgnored) {
   shm::Node node = node_of_rank_0({0, 1});
   ucx::Worker worker({false, "lo"});
-  ucx::Tripwire tripwire("");
-  Links links(node, worker, tripwire, std::vector(2, Contact{worker.address(), "", ""}),
+  ucx::Keepalive keepalive("");
+  Links links(node, worker, keepalive, std::vector(2, Contact{worker.address(), "", ""}),
               [](int) { return LastCall(); });
   links.open(1);
   for (const std::uint64_t dead_rank : {7, 1}) {
     constexpr std::uint64_t failure_from_rank_1 = 4UL << 32 | 1;
-    const std::array<std::uint64_t, 4> note{links.token(), 0, failure_from_rank_1, dead_rank << 32};
-    const auto bytes = std::as_bytes(std::span(note));
+    const std::array<std::uint64_t, 4> message{links.token(), 0, failure_from_rank_1,
+                                               dead_rank << 32};
+    const auto bytes = std::as_bytes(std::span(message));
     worker.post(1, {bytes.begin(), bytes.end()});
   }
   for (; !node.has_failed(); links.read()) worker.progress();
   EXPECT_EQ(node.failure().dead_rank(), 1);
 }
 
-TEST(Inquiry, NamesASilentPeerBesideARankThatIsBehind) {
+TEST(StallQuery, NamesASilentPeerBesideARankThatIsBehind) {
   shm::Node node = node_of_rank_0({0, 1});
   ucx::Worker worker({false, "lo"});
   const ucx::Worker silent({false, "lo"});
-  ucx::Tripwire tripwire("");
-  Links links(node, worker, tripwire, std::vector(2, Contact{silent.address(), "", ""}), [](int) {
-    return LastCall{1, "it is behind"};
-  });
+  ucx::Keepalive keepalive("");
+  Links links(node, worker, keepalive, std::vector(2, Contact{silent.address(), "", ""}),
+              [](int) { return LastCall{1, "it is behind"}; });
   links.open(1);
   std::this_thread::sleep_for(1100ms);
-  node.beat();
-  links.inquire(2, "timed out");
+  node.send_heartbeat();
+  links.query_stall(2, "timed out");
   ASSERT_TRUE(node.has_failed());
   EXPECT_THAT(node.failure().what(),
               HasSubstr("rank 0: it is behind\n  rank 1: it does not answer"));

@@ -6,13 +6,13 @@
 #include <random>
 
 #include "ranks.h"
-#include "transport/ucx/tripwire.h"
+#include "transport/ucx/keepalive.h"
 
 namespace shoal::testing {
 namespace {
 
 struct stat status_of(const shm::Heap& heap) {
-  struct stat status {};
+  struct stat status{};
   fstat(heap.descriptor(), &status);
   return status;
 }
@@ -52,10 +52,10 @@ TEST(Heap, KnowsOnlyRangesInsideItsBlocks) {
 }
 
 TEST(Heap, AWithdrawnBlockKeepsItsContentsAndIgnoresLateWrites) {
-  const ucx::Tripwire loads_ucx("lo");  // Which hooks the functions that map memory.
+  const ucx::Keepalive loads_ucx("lo");  // Which hooks the functions that map memory.
   shm::Heap heap;
   const std::span block(heap.allocate(64 * kib), 64 * kib);
-  const shm::Mapping peers_view(heap.descriptor(), 0, block.size());
+  const Mapping peers_view(heap.descriptor(), 0, block.size());
   std::ranges::fill(block, std::byte{1});
   heap.withdraw(block);
   std::fill_n(peers_view.data(), block.size(), std::byte{2});

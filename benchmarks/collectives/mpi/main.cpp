@@ -4,14 +4,15 @@
 //
 // Prints a line of JSON for each cell and contender. `make bench` runs it and makes the tables.
 
-#include <fmt/core.h>
 #include <mpi.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <cstdio>
+#include <format>
 #include <map>
+#include <print>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -55,7 +56,7 @@ Cell parse_cell(const std::string& collective, const std::string& type, const st
     // MPI's counts are ints.
     return {collectives.at(collective), known, static_cast<std::size_t>(std::stoi(count))};
   }
-  throw std::invalid_argument(fmt::format("cannot measure {} of {}", collective, type));
+  throw std::invalid_argument(std::format("cannot measure {} of {}", collective, type));
 }
 
 /// Adds the slowest rank's time for each of one or more calls, and checks the last one's result.
@@ -88,7 +89,7 @@ std::vector<Record> measure(const std::vector<Contender>& contenders, Lockstep& 
 void print(std::size_t cell, const Contender& contender, Record record) {
   std::vector<std::uint64_t>& times = record.nanoseconds;
   std::sort(times.begin(), times.end());
-  fmt::print(R"({{"cell": {}, "contender": "{}", "microseconds": {}, "calls": {}, "correct": {}}})"
+  std::print(R"({{"cell": {}, "contender": "{}", "microseconds": {}, "calls": {}, "correct": {}}})"
              "\n",
              cell, contender.name, static_cast<double>(times[times.size() / 2]) / 1000,
              times.size(), record.correct);
@@ -125,7 +126,7 @@ int main(int argc, char** argv) {
   try {
     shoal::bench::run({argv + 1, argv + argc});
   } catch (const std::exception& error) {
-    fmt::print(stderr, "{}\n", error.what());
+    std::print(stderr, "{}\n", error.what());
     MPI_Abort(MPI_COMM_WORLD, 1);
   }
   MPI_Finalize();

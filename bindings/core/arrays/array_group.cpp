@@ -12,12 +12,12 @@ void ArrayGroup::reject(const std::string& reason, bool is_async) {
   throw Error(ErrorKind::invalid_argument, reason);
 }
 
-Output ArrayGroup::borrow_message(Loans& loans, py::handle array, bool is_send) {
+Output ArrayGroup::borrow_message(BorrowedArrays& borrowed, py::handle array, bool is_send) {
   pending_.tidy();
   try {
-    if (!is_send) return loans.write(array, "array");
-    const Input data = loans.read(array, "array");
-    loans.fill();
+    if (!is_send) return borrowed.write(array, "array");
+    const Input data = borrowed.read(array, "array");
+    borrowed.fill();
     return {const_cast<std::byte*>(data.data), data.count, data.type};
   } catch (const Unusable& problem) {
     throw Error(ErrorKind::invalid_argument,
@@ -26,31 +26,32 @@ Output ArrayGroup::borrow_message(Loans& loans, py::handle array, bool is_send) 
 }
 
 void ArrayGroup::send(py::handle array, int destination, int tag) {
-  Loans loans;
-  const Input data = borrow_message(loans, array, true);
+  BorrowedArrays borrowed;
+  const Input data = borrow_message(borrowed, array, true);
   const WithoutGil released;
   comm_.send(data, destination, tag);
 }
 
 int ArrayGroup::recv(py::handle array, std::optional<int> source, int tag) {
-  Loans loans;
-  const Output data = borrow_message(loans, array, false);
+  BorrowedArrays borrowed;
+  const Output data = borrow_message(borrowed, array, false);
   const WithoutGil released;
   const int sender = comm_.recv(data, source.value_or(any_source), tag);
-  loans.write_back();
+  borrowed.write_back();
   return sender;
 }
 
 std::shared_ptr<Pending> ArrayGroup::isend(py::handle array, int destination, int tag) {
-  auto loans = std::make_unique<Loans>();
-  Work work = comm_.isend(borrow_message(*loans, array, true), destination, tag);
-  return pending_.add(std::move(work), std::move(loans), false);
+  auto borrowed = std::make_unique<BorrowedArrays>();
+  Work work = comm_.isend(borrow_message(*borrowed, array, true), destination, tag);
+  return pending_.add(std::move(work), std::move(borrowed), false);
 }
 
 std::shared_ptr<Pending> ArrayGroup::irecv(py::handle array, std::optional<int> source, int tag) {
-  auto loans = std::make_unique<Loans>();
-  Work work = comm_.irecv(borrow_message(*loans, array, false), source.value_or(any_source), tag);
-  return pending_.add(std::move(work), std::move(loans), true);
+  auto borrowed = std::make_unique<BorrowedArrays>();
+  Work work =
+      comm_.irecv(borrow_message(*borrowed, array, false), source.value_or(any_source), tag);
+  return pending_.add(std::move(work), std::move(borrowed), true);
 }
 
 void ArrayGroup::close() {

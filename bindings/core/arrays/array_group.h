@@ -20,17 +20,17 @@ class ArrayGroup {
 
   Communicator& comm() { return comm_; }
 
-  // `prepare(loans)` checks and borrows the arguments, and returns what makes the collective on a
-  // Communicator. Returns a Pending, or None for a blocking call.
+  // `prepare(borrowed)` checks and borrows the arguments, and returns what makes the collective on
+  // a Communicator. Returns a Pending, or None for a blocking call.
   template <class Prepare>
   pybind11::object collective(const char* name, bool is_async, const Prepare& prepare) {
     pending_.tidy();
     try {
       if (is_async) return start(prepare);
-      Loans loans;
-      const auto call = prepare(loans);
+      BorrowedArrays borrowed;
+      const auto call = prepare(borrowed);
       const WithoutGil released;
-      comm_.run([&](Communicator& comm) { perform(loans, call, comm); });
+      comm_.run([&](Communicator& comm) { perform(borrowed, call, comm); });
     } catch (const Unusable& problem) {
       reject(std::string(name) + ": " + problem.what(), is_async);
     }
@@ -47,24 +47,24 @@ class ArrayGroup {
  private:
   // Stand-ins are filled in the call's turn, since an earlier call may still be writing the array.
   template <class Call>
-  static void perform(const Loans& loans, const Call& call, Communicator& comm) {
-    loans.fill();
+  static void perform(const BorrowedArrays& borrowed, const Call& call, Communicator& comm) {
+    borrowed.fill();
     call(comm);
-    loans.write_back();
+    borrowed.write_back();
   }
 
   template <class Prepare>
   pybind11::object start(const Prepare& prepare) {
-    auto loans = std::make_unique<Loans>();
-    Work work = comm_.submit([&held = *loans, call = prepare(*loans)](Communicator& comm) {
+    auto borrowed = std::make_unique<BorrowedArrays>();
+    Work work = comm_.submit([&held = *borrowed, call = prepare(*borrowed)](Communicator& comm) {
       perform(held, call, comm);
     });
-    return pybind11::cast(pending_.add(std::move(work), std::move(loans), false));
+    return pybind11::cast(pending_.add(std::move(work), std::move(borrowed), false));
   }
 
   [[noreturn]] void reject(const std::string& reason, bool is_async);
 
-  Output borrow_message(Loans& loans, pybind11::handle array, bool is_send);
+  Output borrow_message(BorrowedArrays& borrowed, pybind11::handle array, bool is_send);
 
   PendingCalls pending_;
   Communicator comm_;

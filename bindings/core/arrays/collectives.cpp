@@ -22,22 +22,24 @@ ReduceOp op_named(std::string_view name) {
 }
 
 // In place, unless there is an `out`.
-std::pair<Input, Output> borrow_reduced(Loans& loans, py::handle array, py::handle out) {
-  if (!out.is_none()) return {loans.read(array, "array"), loans.write(out, "out")};
-  const Output data = loans.update(array, "array");
+std::pair<Input, Output> borrow_reduced(BorrowedArrays& borrowed, py::handle array,
+                                        py::handle out) {
+  if (!out.is_none()) return {borrowed.read(array, "array"), borrowed.write(out, "out")};
+  const Output data = borrowed.update(array, "array");
   return {data, data};
 }
 
 py::object barrier(ArrayGroup& group, bool is_async) {
-  return group.collective("barrier", is_async,
-                          [](Loans&) { return [](Communicator& comm) { comm.barrier(); }; });
+  return group.collective("barrier", is_async, [](BorrowedArrays&) {
+    return [](Communicator& comm) { comm.barrier(); };
+  });
 }
 
 py::object broadcast(ArrayGroup& group, py::handle array, int root, bool is_async) {
-  return group.collective("broadcast", is_async, [&](Loans& loans) {
+  return group.collective("broadcast", is_async, [&](BorrowedArrays& borrowed) {
     // The root's array is never written to.
-    const Input data =
-        root == group.comm().rank() ? loans.read(array, "array") : loans.write(array, "array");
+    const Input data = root == group.comm().rank() ? borrowed.read(array, "array")
+                                                   : borrowed.write(array, "array");
     return [=](Communicator& comm) {
       comm.broadcast({const_cast<std::byte*>(data.data), data.count, data.type}, root);
     };
@@ -46,8 +48,8 @@ py::object broadcast(ArrayGroup& group, py::handle array, int root, bool is_asyn
 
 py::object all_reduce(ArrayGroup& group, py::handle array, py::handle out, std::string_view op,
                       bool is_async) {
-  return group.collective("all_reduce", is_async, [&](Loans& loans) {
-    return [op = op_named(op), data = borrow_reduced(loans, array, out)](Communicator& comm) {
+  return group.collective("all_reduce", is_async, [&](BorrowedArrays& borrowed) {
+    return [op = op_named(op), data = borrow_reduced(borrowed, array, out)](Communicator& comm) {
       comm.all_reduce(data.first, data.second, op);
     };
   });
@@ -55,9 +57,10 @@ py::object all_reduce(ArrayGroup& group, py::handle array, py::handle out, std::
 
 py::object reduce(ArrayGroup& group, py::handle array, py::handle out, int root,
                   std::string_view op, bool is_async) {
-  return group.collective("reduce", is_async, [&](Loans& loans) {
-    const auto data = root == group.comm().rank() ? borrow_reduced(loans, array, out)
-                                                  : std::pair(loans.read(array, "array"), Output());
+  return group.collective("reduce", is_async, [&](BorrowedArrays& borrowed) {
+    const auto data = root == group.comm().rank()
+                          ? borrow_reduced(borrowed, array, out)
+                          : std::pair(borrowed.read(array, "array"), Output());
     return [=, op = op_named(op)](Communicator& comm) {
       comm.reduce(data.first, data.second, root, op);
     };
@@ -66,47 +69,47 @@ py::object reduce(ArrayGroup& group, py::handle array, py::handle out, int root,
 
 py::object reduce_scatter(ArrayGroup& group, py::handle array, py::handle out, std::string_view op,
                           bool is_async) {
-  return group.collective("reduce_scatter", is_async, [&](Loans& loans) {
-    return [op = op_named(op), inputs = loans.read_parts(array, "array"),
-            output = loans.write(out, "out")](Communicator& comm) {
+  return group.collective("reduce_scatter", is_async, [&](BorrowedArrays& borrowed) {
+    return [op = op_named(op), inputs = borrowed.read_parts(array, "array"),
+            output = borrowed.write(out, "out")](Communicator& comm) {
       std::visit([&](const auto& parts) { comm.reduce_scatter(parts, output, op); }, inputs);
     };
   });
 }
 
 py::object all_gather(ArrayGroup& group, py::handle array, py::handle out, bool is_async) {
-  return group.collective("all_gather", is_async, [&](Loans& loans) {
-    return [input = loans.read(array, "array"),
-            outputs = loans.write_parts(out, "out")](Communicator& comm) {
+  return group.collective("all_gather", is_async, [&](BorrowedArrays& borrowed) {
+    return [input = borrowed.read(array, "array"),
+            outputs = borrowed.write_parts(out, "out")](Communicator& comm) {
       std::visit([&](const auto& parts) { comm.all_gather(input, parts); }, outputs);
     };
   });
 }
 
 py::object gather(ArrayGroup& group, py::handle array, py::handle out, int root, bool is_async) {
-  return group.collective("gather", is_async, [&](Loans& loans) {
+  return group.collective("gather", is_async, [&](BorrowedArrays& borrowed) {
     const bool is_root = root == group.comm().rank();
-    return [root, input = loans.read(array, "array"),
-            outputs = is_root ? loans.write_parts(out, "out") : Output()](Communicator& comm) {
+    return [root, input = borrowed.read(array, "array"),
+            outputs = is_root ? borrowed.write_parts(out, "out") : Output()](Communicator& comm) {
       std::visit([&](const auto& parts) { comm.gather(input, parts, root); }, outputs);
     };
   });
 }
 
 py::object scatter(ArrayGroup& group, py::handle array, py::handle out, int root, bool is_async) {
-  return group.collective("scatter", is_async, [&](Loans& loans) {
+  return group.collective("scatter", is_async, [&](BorrowedArrays& borrowed) {
     const bool is_root = root == group.comm().rank();
-    return [root, inputs = is_root ? loans.read_parts(array, "array") : Input(),
-            output = loans.write(out, "out")](Communicator& comm) {
+    return [root, inputs = is_root ? borrowed.read_parts(array, "array") : Input(),
+            output = borrowed.write(out, "out")](Communicator& comm) {
       std::visit([&](const auto& parts) { comm.scatter(parts, output, root); }, inputs);
     };
   });
 }
 
 py::object all_to_all(ArrayGroup& group, py::handle array, py::handle out, bool is_async) {
-  return group.collective("all_to_all", is_async, [&](Loans& loans) {
-    auto inputs = loans.read_parts(array, "array");
-    auto outputs = loans.write_parts(out, "out");
+  return group.collective("all_to_all", is_async, [&](BorrowedArrays& borrowed) {
+    auto inputs = borrowed.read_parts(array, "array");
+    auto outputs = borrowed.write_parts(out, "out");
     if (inputs.index() != outputs.index()) {
       throw Unusable("`array` and `out` must both be arrays, or both be lists of arrays");
     }

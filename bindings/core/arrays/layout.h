@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "dlpack.h"
-#include "kernels/strided.h"
+#include "kernels/api.h"
 #include "shoal/array.h"
 
 namespace shoal::array_binding {

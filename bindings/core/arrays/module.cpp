@@ -16,14 +16,14 @@ using namespace py::literals;
 namespace shoal::array_binding {
 namespace {
 
-using Patience = std::chrono::milliseconds;
+using Timeout = std::chrono::milliseconds;
 
 // A group on its way into an ArrayGroup, whose Python subclass the caller picks.
 struct Joined {
   Communicator comm;
 };
 
-GroupOptions options_of(std::string name, Patience timeout) {
+GroupOptions options_of(std::string name, Timeout timeout) {
   GroupOptions options;
   options.name = std::move(name);
   options.timeout = timeout;
@@ -31,18 +31,18 @@ GroupOptions options_of(std::string name, Patience timeout) {
   return options;
 }
 
-Joined join_store(Store& store, int rank, int size, std::string name, Patience timeout) {
+Joined join_store(Store& store, int rank, int size, std::string name, Timeout timeout) {
   return {Communicator(store, rank, size, options_of(std::move(name), timeout))};
 }
 
 Joined join_folder(const std::string& folder, int rank, int size, std::string name,
-                   Patience timeout) {
+                   Timeout timeout) {
   FileStore store(folder);
   return join_store(store, rank, size, std::move(name), timeout);
 }
 
 Joined join_all_gather(const py::function& function, int rank, int size, std::string name,
-                       Patience timeout) {
+                       Timeout timeout) {
   const auto all_gather = [&](const std::string& mine) {
     const py::gil_scoped_acquire gil;
     std::vector<std::string> all;
@@ -80,8 +80,7 @@ void define_group(py::module_& module) {
       .def("join_all_gather", join_all_gather, without_gil)
       .def("split", split, without_gil)
       .def("stats", stats)
-      .def(
-          "close_all", [] { Communicator::close_all(); }, without_gil);
+      .def("close_all", [] { Communicator::close_all(); }, without_gil);
 
   const py::arg array("array");
   const py::arg_v source = "source"_a = py::none();
@@ -119,7 +118,7 @@ void define_work(py::module_& module) {
             if (!seconds) return self.wait(std::nullopt);
             // Also keeps infinity and NaN from the cast.
             const double bounded = *seconds > 0 ? std::min(*seconds, 1e9) : 0;
-            return self.wait(std::chrono::ceil<Patience>(std::chrono::duration<double>(bounded)));
+            return self.wait(std::chrono::ceil<Timeout>(std::chrono::duration<double>(bounded)));
           },
           "timeout"_a = py::none(),
           "Raises the call's error, if it has one. Returns False if `timeout` seconds pass first, "

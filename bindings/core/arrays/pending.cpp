@@ -6,15 +6,15 @@ namespace shoal::array_binding {
 
 bool Pending::done() {
   if (!work_.done()) return false;
-  const std::unique_ptr<Loans> loans = std::move(loans_);
-  if (loans && is_receive_ && !work_.error()) loans->write_back();
+  const std::unique_ptr<BorrowedArrays> borrowed = std::move(borrowed_);
+  if (borrowed && is_receive_ && !work_.error()) borrowed->write_back();
   return true;
 }
 
-bool Pending::wait(std::optional<std::chrono::milliseconds> patience) {
+bool Pending::wait(std::optional<std::chrono::milliseconds> timeout) {
   try {
     const WithoutGil released;
-    patience ? (void)work_.wait_for(*patience) : work_.wait();
+    timeout ? (void)work_.wait_for(*timeout) : work_.wait();
   } catch (const py::error_already_set& interrupt) {
     done();
     // The call keeps this as its error, and pybind11 raises each such object only once.
@@ -24,14 +24,14 @@ bool Pending::wait(std::optional<std::chrono::milliseconds> patience) {
     done();
     throw;
   }
-  // A call that has ended since the patience ran out may have an error.
+  // A call that has ended since the timeout ran out may have an error.
   return done() && (!work_.error() || wait(std::nullopt));
 }
 
-std::shared_ptr<Pending> PendingCalls::add(Work work, std::unique_ptr<Loans> loans,
+std::shared_ptr<Pending> PendingCalls::add(Work work, std::unique_ptr<BorrowedArrays> borrowed,
                                            bool is_receive) {
   return calls_.emplace_back(
-      std::make_shared<Pending>(std::move(work), std::move(loans), is_receive));
+      std::make_shared<Pending>(std::move(work), std::move(borrowed), is_receive));
 }
 
 // Giving an array back can run any Python code, and so let other threads change the list.

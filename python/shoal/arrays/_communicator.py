@@ -36,9 +36,9 @@ class Communicator(Group):
     @classmethod
     def from_env(cls, *, name: str = "default", timeout: launch.Timeout = None) -> "Communicator":
         """Of the processes that the launcher started, or of this one if there is no launcher."""
-        job, patience = launch.find(), launch.duration(timeout)
-        with launch.meet(job, patience) as store:
-            return cls(native.join_store(store, job.rank, job.size, name, patience))
+        job, limit = launch.find(), launch.duration(timeout)
+        with launch.meet(job, limit) as store:
+            return cls(native.join_store(store, job.rank, job.size, name, limit))
 
     @classmethod
     def from_folder(

@@ -98,7 +98,7 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _measure(options: argparse.Namespace) -> Iterator[Result]:
-    from shoal._launch import launch
+    from shoal.launch._spawn import spawn
     from shoal.bench.measure import backend_contender, measure
 
     backends = _BACKENDS[options.backend]
@@ -113,7 +113,7 @@ def _measure(options: argparse.Namespace) -> Iterator[Result]:
                 cell = Cell.of_size(collective, options.dtype, options.ranks, size)
                 yield from measure(cell, contenders, lockstep, options.seconds)
 
-    with launch(work, options.ranks, backends[0]) as results:
+    with spawn(work, options.ranks, backends[0]) as results:
         yield from results
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import torch
 import xxhash
 
-from shoal.checkpoint._boxes import Box, tile
+from shoal.checkpoint._regions import Region, tile
 from shoal.checkpoint._errors import Fault
 
 NAME = "shoal-checkpoint.json"
@@ -102,7 +102,7 @@ def key_of(tensor_id: str, piece: Piece) -> str:
 
 
 def check_pieces(tensor_id: str, entry: TensorEntry) -> None:
-    if not tile(entry["shape"], [Box(p["offset"], p["shape"]) for p in entry["pieces"]]):
+    if not tile(entry["shape"], [Region(p["offset"], p["shape"]) for p in entry["pieces"]]):
         raise Fault(f'the pieces of "{tensor_id}" do not hold each of its elements once')
 
 

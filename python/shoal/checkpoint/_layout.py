@@ -1,4 +1,4 @@
-"""Which boxes of a tensor this rank holds, and in what memory."""
+"""Which regions of a tensor this rank holds, and in what memory."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor, placement_types
 
-from shoal.checkpoint._boxes import Box, Dims, Part, cut_range, dense_strides, overlap
+from shoal.checkpoint._regions import Region, Dims, Part, cut_range, dense_strides, overlap
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._index import DTYPE_CODES
 from shoal.optim._parameters import Shard, local_part
@@ -17,9 +17,9 @@ _SPLITTING = (placement_types.Shard, placement_types._StridedShard)
 
 
 class Block(NamedTuple):
-    """A box of a DTensor's local tensor, and where it starts in the whole."""
+    """A region of a DTensor's local tensor, and where it starts in the whole."""
 
-    local: Box
+    local: Region
     offset: Dims
 
 
@@ -74,7 +74,7 @@ def _blocks(shape: tuple[int, ...], splits: tuple[tuple[Any, int, int], ...]) ->
     placed = (zip(runs, itertools.accumulate([0, *map(len, runs)]), strict=False) for runs in held)
     return tuple(
         Block(
-            Box(tuple(at for _, at in sides), tuple(len(run) for run, _ in sides)),
+            Region(tuple(at for _, at in sides), tuple(len(run) for run, _ in sides)),
             tuple(run.start for run, _ in sides),
         )
         for sides in itertools.product(*placed)
@@ -101,8 +101,8 @@ def parts_of_shard(shard: Shard, name: str) -> list[Part]:
     flat, shape = shard.tensors[name], local_part(shard.parameter).shape
     strides, base = dense_strides(shape, shard.dim_order), flat.storage_offset() - shard.first
     parts = [
-        Part(box.offset, flat.as_strided(box.shape, strides, base + first))
-        for first, box in cut_range(shape, shard.dim_order, shard.first, flat.numel())
+        Part(region.offset, flat.as_strided(region.shape, strides, base + first))
+        for first, region in cut_range(shape, shard.dim_order, shard.first, flat.numel())
     ]
     return _in_whole(shard.parameter, parts)
 
@@ -115,6 +115,6 @@ def _in_whole(tensor: torch.Tensor, local_parts: list[Part]) -> list[Part]:
 
 def _place(part: Part, blocks: tuple[Block, ...]) -> Iterator[Part]:
     for block in blocks:
-        if box := overlap(part.box, block.local):
-            starts = zip(box.offset, block.local.offset, block.offset, strict=True)
-            yield Part([at - local + whole for at, local, whole in starts], part.narrow(box))
+        if region := overlap(part.region, block.local):
+            starts = zip(region.offset, block.local.offset, block.offset, strict=True)
+            yield Part([at - local + whole for at, local, whole in starts], part.narrow(region))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shoal.checkpoint._boxes import Part
+from shoal.checkpoint._regions import Part
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._index import OptimizerEntry, ParameterEntry
 from shoal.checkpoint._layout import parts_of_shard

@@ -1,4 +1,4 @@
-"""Verifies a checkpoint's files, and copies boxes out of them."""
+"""Verifies a checkpoint's files, and copies regions out of them."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 
 from shoal.checkpoint import _index
-from shoal.checkpoint._boxes import Box, Part, overlap
+from shoal.checkpoint._regions import Region, Part, overlap
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._files import checksum
 from shoal.checkpoint._index import DTYPES, Piece, key_of
@@ -65,11 +65,11 @@ class Reader:
         for tensor_id, parts in requests:
             for piece in self.index["tensors"][tensor_id]["pieces"]:
                 for part in parts:
-                    if box := overlap(part.box, Box(piece["offset"], piece["shape"])):
-                        copies[piece["file"]].append((tensor_id, piece, part, box))
+                    if region := overlap(part.region, Region(piece["offset"], piece["shape"])):
+                        copies[piece["file"]].append((tensor_id, piece, part, region))
         for of_file in copies.values():
-            for tensor_id, piece, part, box in of_file:
-                part.narrow(box).copy_(self._stored(tensor_id, piece).narrow(box))
+            for tensor_id, piece, part, region in of_file:
+                part.narrow(region).copy_(self._stored(tensor_id, piece).narrow(region))
 
     def whole(self, tensor_id: str) -> torch.Tensor:
         entry = self.index["tensors"][tensor_id]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shoal.checkpoint import _folder, _optimizers, _random, _schedulers
-from shoal.checkpoint._boxes import Part
+from shoal.checkpoint._regions import Part
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._index import FileEntry, Index, TensorEntry, Value, check_pieces
 from shoal.checkpoint._layout import Block, blocks_of, parts_of, parts_of_shard

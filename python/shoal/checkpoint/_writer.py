@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from shoal.checkpoint._boxes import Dims, Part
+from shoal.checkpoint._regions import Dims, Part
 from shoal.checkpoint._files import write_tensors
 from shoal.checkpoint._index import DTYPE_CODES, FileEntry, Piece, TensorEntry, key_of
 from shoal.checkpoint._layout import parts_of

@@ -63,7 +63,7 @@ def _run(path: Path | None, steps: int, checkpoint: Path | None) -> None:
 
     import torch
 
-    from shoal._launch import launch
+    from shoal.launch._spawn import spawn
     from shoal.checkpoint import CheckpointError
     from shoal.demo.model import Gpt
     from shoal.demo.train import Resumed, Step, train
@@ -83,7 +83,7 @@ def _run(path: Path | None, steps: int, checkpoint: Path | None) -> None:
 
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     progress = Progress(*columns, TimeElapsedColumn(), console=console, refresh_per_second=4)
-    run = contextlib.nullcontext(work()) if is_launched else launch(work, ranks, "shoal")
+    run = contextlib.nullcontext(work()) if is_launched else spawn(work, ranks, "shoal")
     with run as reports, progress:
         task = progress.add_task("starting", total=steps)
         losses = []

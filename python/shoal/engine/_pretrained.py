@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from shoal.checkpoint import CheckpointError
-from shoal.checkpoint._boxes import Part
+from shoal.checkpoint._regions import Part
 from shoal.checkpoint._layout import parts_of
 from shoal.checkpoint._model import ModelState, some
 from shoal.engine._ranks import Ranks
@@ -109,7 +109,7 @@ class Pretrained:
                 with safe_open(source.file, "pt") as file:
                     stored = Part([0] * tensor.dim(), file.get_tensor(source.key))
                     for part in parts_of(tensor):
-                        part.view.copy_(stored.narrow(part.box))
+                        part.view.copy_(stored.narrow(part.region))
 
 
 def _contents(path: Path) -> Iterator[tuple[str, _Stored]]:

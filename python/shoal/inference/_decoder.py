@@ -31,7 +31,7 @@ _IN_CONFIG = ("use_cache", "return_dict", *_RECORDED)
 
 class Decoder:
     def __init__(self, model: Any, description: Any, ranks: Ranks) -> None:
-        self._decoder = native.inference.Decoder(ranks.engine, description)
+        self._decoder = native.inference.Decoder(ranks.executor, description)
         self._ranks = ranks
         self._general: Callable[..., Any] = model.forward
         self._model = model

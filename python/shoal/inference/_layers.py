@@ -11,7 +11,7 @@ from shoal.inference._plan import Cut
 class SplitLayer(nn.Module):
     def __init__(
         self,
-        engine: Any,
+        executor: Any,
         part: Any,
         cut: Cut,
         weights: str,
@@ -19,7 +19,7 @@ class SplitLayer(nn.Module):
         device: torch.device,
     ) -> None:
         super().__init__()
-        self.engine, self.part, self.cut, self.weights = engine, part, cut, weights
+        self.executor, self.part, self.cut, self.weights = executor, part, cut, weights
         # Models ask a layer's weight for its type and device.
         self.weight = nn.Parameter(torch.empty(0, dtype=dtype, device=device), False)
         heads = [head for head, count in enumerate(cut.copies) for _ in range(count)]
@@ -49,7 +49,7 @@ class SplitLinear(SplitLayer):
         cut = self.cut
         if cut.slices_input:
             x = x[..., cut.inputs.start : cut.inputs.stop]
-        y: torch.Tensor = self.engine.apply(self.part, x, self.weight.dtype)
+        y: torch.Tensor = self.executor.apply(self.part, x, self.weight.dtype)
         if cut.copies:
             heads = y.unflatten(-1, (len(cut.copies), -1))
             y = heads.index_select(-2, self._heads).flatten(-2)
@@ -63,9 +63,9 @@ class SplitEmbedding(SplitLayer):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         ids = as_ids(ids)
-        if not ids.is_cpu:  # The CPU's engine checks them itself.
+        if not ids.is_cpu:  # The CPU's executor checks them itself.
             check_ids(ids, self.num_embeddings)
-        rows: torch.Tensor = self.engine.look_up(self.part, ids)
+        rows: torch.Tensor = self.executor.look_up(self.part, ids)
         return rows.to(self.weight.dtype)
 
 

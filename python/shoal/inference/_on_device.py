@@ -41,8 +41,8 @@ class Part:
     dtype: torch.dtype
 
 
-class DeviceEngine:
-    """What `native.inference.Engine` is for the CPU."""
+class DeviceExecutor:
+    """What `native.inference.Executor` is for the CPU."""
 
     def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
         self._device, self._group = device, group

@@ -21,7 +21,7 @@ class Ranks:
         init()
         self.group = _choose_group(size, group)
         self.rank, self.size = (self.group.rank(), self.group.size()) if self.group else (0, 1)
-        self.engine: Any = native.inference.Engine(self.group)
+        self.executor: Any = native.inference.Executor(self.group)
 
     def notify(self, text: str) -> None:
         if self.rank == 0:
@@ -33,7 +33,7 @@ class Ranks:
             return
         digest = xxhash.xxh3_64()
         _feed(digest, "", values)
-        digests = self.engine.share(digest.intdigest())
+        digests = self.executor.share(digest.intdigest())
         if others := [str(rank) for rank, one in enumerate(digests) if one != digests[0]]:
             raise ValueError(
                 f"shoal: the {what} differ between rank 0 and rank {', '.join(others)}. {remedy}"

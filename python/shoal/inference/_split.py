@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shoal._native import native
 from shoal.inference._layers import SplitEmbedding, SplitLayer, SplitLinear
-from shoal.inference._on_device import DeviceEngine, Part
+from shoal.inference._on_device import DeviceExecutor, Part
 from shoal.inference._plan import Cut, Plan
 from shoal.inference._ranks import Ranks
 from shoal.inference._sources import Weights
@@ -36,7 +36,7 @@ class Parts:
         self._model, self._plan, self._source, self._ranks = model, plan, source, ranks
         self._device, self._dtype, self._weights = device, dtype, weights
         self._is_on_cpu = device.type == "cpu"
-        self._engine = ranks.engine if self._is_on_cpu else DeviceEngine(device, ranks.group)
+        self._executor = ranks.executor if self._is_on_cpu else DeviceExecutor(device, ranks.group)
         self._matrices: dict[tuple[object, ...], Any] = {}
         modules = dict(model.named_modules())
         self._multiplied = {
@@ -111,7 +111,7 @@ class Parts:
         else:
             part = Part(self._matrices[key], bias, cut, dtype)
         kind = SplitEmbedding if type(module) is nn.Embedding else SplitLinear
-        return kind(self._engine, part, cut, weights, dtype, self._device)
+        return kind(self._executor, part, cut, weights, dtype, self._device)
 
     def _matrix(self, name: str, module: nn.Module, cut: Cut, weights: str) -> Any:
         whole = self._source[f"{name}.weight"]()
@@ -125,8 +125,8 @@ class Parts:
             raise ValueError(f'shoal: "{name}.weight" is {mine.dtype}; give unquantised weights')
         try:
             if not self._is_on_cpu:
-                return self._engine.pack(mine, weights)
-            return self._engine.pack(mine.cpu(), getattr(native.inference.WeightType, weights))
+                return self._executor.pack(mine, weights)
+            return self._executor.pack(mine.cpu(), getattr(native.inference.WeightType, weights))
         except ValueError as error:
             raise ValueError(f'{error}: "{name}.weight"') from None
 

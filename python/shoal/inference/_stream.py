@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, TextStreamer
 from transformers.utils import logging
 
 from shoal._command import CommandError
-from shoal._launch import launch
+from shoal.launch._spawn import spawn
 from shoal.inference._guards import context_of
 from shoal.inference._init import init_inference
 
@@ -47,7 +47,7 @@ def stream(options: argparse.Namespace) -> str:
     logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
-    with launch(partial(_run_rank, options), options.ranks, "shoal") as items:
+    with spawn(partial(_run_rank, options), options.ranks, "shoal") as items:
         (outcome,) = items
     if isinstance(outcome, Exception):
         raise outcome

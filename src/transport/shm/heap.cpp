@@ -21,7 +21,7 @@ constexpr std::size_t most_spare_bytes = 256 * mib;
 constexpr std::size_t most_spares = 64;
 
 struct flock life_lock() {
-  struct flock lock {};
+  struct flock lock{};
   lock.l_type = F_WRLCK;
   lock.l_whence = SEEK_SET;
   lock.l_len = 1;
@@ -30,7 +30,7 @@ struct flock life_lock() {
 
 // The kernel accepts any size for a sparse file, and would kill the process later instead.
 void check_fits_machine(std::size_t bytes) {
-  struct sysinfo machine {};
+  struct sysinfo machine{};
   if (sysinfo(&machine) != 0) fail_system("read the machine's memory size");
   const std::size_t total = (machine.totalram + machine.totalswap) * machine.mem_unit;
   if (bytes > total) {

@@ -8,8 +8,8 @@
 #include <span>
 
 #include "base/descriptor.h"
+#include "base/mapping.h"
 #include "base/numbers.h"
-#include "transport/shm/mapping.h"
 
 namespace shoal::shm {
 

@@ -1,14 +1,14 @@
 #include "transport/shm/node.h"
 
-#include <fmt/format.h>
+#include <format>
 
 namespace shoal::shm {
 
-Node::Node(Membership membership, Roster roster)
+Node::Node(Membership membership, RankMap rank_map)
     : segment_(std::move(membership.segment)),
       peers_(std::move(membership.peers)),
-      roster_(std::move(roster)),
-      rank_(roster_.local_rank(roster_.rank())),
+      rank_map_(std::move(rank_map)),
+      rank_(rank_map_.local_rank(rank_map_.rank())),
       crowded_(segment_.common().crowded) {}
 
 // In this order: a rank that leaves and then exits has set its flag by the time it is seen dead.
@@ -20,9 +20,9 @@ std::optional<Error> Node::find_death() const {
   for (int rank = 0; rank < size(); ++rank) {
     if (!has_died(rank)) continue;
     return Error(ErrorKind::peer_lost,
-                 fmt::format("{} of group \"{}\" died (process {})", name_of(rank), group_name(),
+                 std::format("{} of group \"{}\" died (process {})", name_of(rank), group_name(),
                              segment_.member(rank).pid),
-                 roster_.members(roster_.node())[rank]);
+                 rank_map_.members(rank_map_.node())[rank]);
   }
   return std::nullopt;
 }
@@ -38,10 +38,10 @@ Error Node::failure() const {
 
 void Node::abort(std::string_view reason) {
   report({ErrorKind::aborted,
-          fmt::format("{} aborted group \"{}\": {}", name_of(rank_), group_name(), reason)});
+          std::format("{} aborted group \"{}\": {}", name_of(rank_), group_name(), reason)});
 }
 
-// Each rank writes its own note and then competes to publish it, so a reporter that is killed
+// Each rank writes its own report and then competes to publish it, so a reporter that is killed
 // halfway holds nobody up.
 void Node::report(const Error& error) {
   const std::lock_guard lock(report_mutex_);
@@ -56,8 +56,8 @@ void Node::report(const Error& error) {
 }
 
 void Node::report_damage(int sender) {
-  report({ErrorKind::system, fmt::format("{} of group \"{}\" got a damaged message from {}",
-                                         name_of(rank_), group_name(), roster_.name_of(sender))});
+  report({ErrorKind::system, std::format("{} of group \"{}\" got a damaged message from {}",
+                                         name_of(rank_), group_name(), rank_map_.name_of(sender))});
 }
 
 void Node::raise(const Error& error) {
@@ -71,8 +71,8 @@ void Node::leave() {
 }
 
 void Node::wake_everyone() const {
-  segment_.common().round_bell.ring();
-  for (int rank = 0; rank < size(); ++rank) segment_.member(rank).mail_bell.ring();
+  segment_.common().round_event.notify_all();
+  for (int rank = 0; rank < size(); ++rank) segment_.member(rank).message_event.notify_all();
 }
 
 }  // namespace shoal::shm

@@ -5,34 +5,43 @@
 #include <string>
 #include <vector>
 
-#include "transport/roster.h"
-#include "transport/shm/rendezvous.h"
+#include "transport/rank_map.h"
+#include "transport/shm/peer.h"
+#include "transport/shm/segment.h"
 
 namespace shoal::shm {
+
+// What a rank holds once its group has formed.
+struct Membership {
+  Segment segment;
+  std::vector<std::shared_ptr<Peer>> peers;  // By rank.
+};
 
 // One rank's view of the ranks that it shares memory with: who is still there, and whether the
 // group has failed. Ranks here are local ranks. Any thread may use it.
 class Node {
  public:
-  Node(Membership membership, Roster roster);
+  Node(Membership membership, RankMap rank_map);
 
-  [[nodiscard]] const Roster& roster() const { return roster_; }
+  [[nodiscard]] const RankMap& rank_map() const { return rank_map_; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(peers_.size()); }
   [[nodiscard]] const Segment& segment() const { return segment_; }
   [[nodiscard]] const std::shared_ptr<Peer>& peer(int rank) const { return peers_[rank]; }
   [[nodiscard]] bool is_crowded() const { return crowded_; }
-  [[nodiscard]] Bell& mail_bell() const { return segment_.member(rank_).mail_bell; }
+  [[nodiscard]] EventCount& message_event() const { return segment_.member(rank_).message_event; }
 
-  [[nodiscard]] const std::string& group_name() const { return roster_.group_name(); }
+  [[nodiscard]] const std::string& group_name() const { return rank_map_.group_name(); }
   [[nodiscard]] std::string name_of(int rank) const {
-    return roster_.name_of(roster_.members(roster_.node())[rank]);
+    return rank_map_.name_of(rank_map_.members(rank_map_.node())[rank]);
   }
 
   // Tells a stopped process from one that is waiting.
-  void beat() { segment_.member(rank_).pulse.store(Clock::now(), std::memory_order_relaxed); }
-  [[nodiscard]] Clock::time_point pulse(int rank) const {
-    return segment_.member(rank).pulse.load(std::memory_order_relaxed);
+  void send_heartbeat() {
+    segment_.member(rank_).heartbeat.store(Clock::now(), std::memory_order_relaxed);
+  }
+  [[nodiscard]] Clock::time_point heartbeat(int rank) const {
+    return segment_.member(rank).heartbeat.load(std::memory_order_relaxed);
   }
 
   [[nodiscard]] bool has_left(int rank) const {
@@ -68,7 +77,7 @@ class Node {
 
   Segment segment_;
   std::vector<std::shared_ptr<Peer>> peers_;
-  Roster roster_;
+  RankMap rank_map_;
   int rank_;
   bool crowded_;
   std::mutex report_mutex_;

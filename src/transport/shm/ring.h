@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <span>
 
-#include "kernels/copy.h"
+#include "kernels/copy/copy.h"
 #include "transport/shm/segment.h"
 
 namespace shoal::shm {

@@ -14,7 +14,7 @@ namespace {
 // Ranks that are threads of one process use the same addresses, so that a race detector can follow
 // them.
 std::shared_ptr<const Mapping> map_once(const Descriptor& file, std::size_t bytes) {
-  struct stat status {};
+  struct stat status{};
   if (fstat(file.get(), &status) != 0) fail_system("inspect shared memory");
   return per_process<WeakTable<const Mapping>>().find_or(
       status.st_ino, [&] { return std::make_shared<const Mapping>(file.get(), 0, bytes); });
@@ -22,24 +22,25 @@ std::shared_ptr<const Mapping> map_once(const Descriptor& file, std::size_t byte
 
 }  // namespace
 
-void Note::set(std::string_view text) {
+void FixedString::set(std::string_view text) {
   characters[text.copy(characters.data(), characters.size() - 1)] = '\0';
 }
 
-// The boxes that a rank works on should fit its L2 cache together, but not be so small that
+// The pair slots that a rank works on should fit its L2 cache together, but not be so small that
 // waiting outweighs copying, and never total over 4 MiB.
 Segment::Layout::Layout(std::size_t ranks)
-    : box_bytes(std::bit_floor(std::min(std::max(256 * kib / ranks, 32 * kib), 4 * mib / ranks))),
-      ring_bytes(std::min(box_bytes, 32 * kib)),
-      crate_bytes(std::bit_floor(std::min(32 * kib, 4 * mib / ranks / crates_each))),
+    : pair_slot_bytes(
+          std::bit_floor(std::min(std::max(256 * kib / ranks, 32 * kib), 4 * mib / ranks))),
+      ring_bytes(std::min(pair_slot_bytes, 32 * kib)),
+      bulk_slot_bytes(std::bit_floor(std::min(32 * kib, 4 * mib / ranks / bulk_slots_each))),
       members(sizeof(Common)),
       cursors(members + ranks * sizeof(Member)),
-      boxes(round_up(cursors + ranks * ranks * sizeof(RingCursors), page_size())),
-      boards(boxes + ranks * ranks * box_bytes),
-      rings(boards + ranks * 2 * board_bytes),
-      crates(rings + ranks * ranks * ring_bytes),
-      slips(crates + ranks * ranks * crates_each * crate_bytes),
-      table(slips + ranks * slip_bytes),
+      pair_slots(round_up(cursors + ranks * ranks * sizeof(RingCursors), page_size())),
+      broadcast_slots(pair_slots + ranks * ranks * pair_slot_bytes),
+      rings(broadcast_slots + ranks * 2 * broadcast_slot_bytes),
+      bulk_slots(rings + ranks * ranks * ring_bytes),
+      eager_slots(bulk_slots + ranks * ranks * bulk_slots_each * bulk_slot_bytes),
+      table(eager_slots + ranks * eager_bytes),
       end(table + table_bytes) {}
 
 Descriptor Segment::make_file(int ranks) {

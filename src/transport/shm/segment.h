@@ -5,10 +5,10 @@
 #include <atomic>
 #include <memory>
 
+#include "base/mapping.h"
 #include "base/numbers.h"
 #include "shoal/error.h"
-#include "transport/shm/bell.h"
-#include "transport/shm/mapping.h"
+#include "transport/shm/event_count.h"
 
 namespace shoal::shm {
 
@@ -27,7 +27,7 @@ struct alignas(128) Stamp {
 };
 
 // Text that is cut short if it does not fit.
-struct Note {
+struct FixedString {
   void set(std::string_view text);
   [[nodiscard]] std::string get() const { return characters.data(); }
 
@@ -40,22 +40,23 @@ struct Member {
   // overwrites has been read by everyone.
   std::array<Post, 2> posts;
   std::array<Stamp, 2> stamps;
-  Bell mail_bell;
+  EventCount message_event;
   std::atomic<bool> has_left;
-  std::atomic<Clock::time_point> pulse;  // When its watchdog last ran, if the group has a network.
+  std::atomic<Clock::time_point>
+      heartbeat;  // When its watchdog last ran, if the group has a network.
   std::uint64_t heap_id;
   int pid;
   ErrorKind failure_kind;
   int dead_rank;
-  Note failure;
-  Note call;  // Filled only when ranks disagree.
+  FixedString failure;
+  FixedString call;  // Filled only when ranks disagree.
   // The call that it has timed out in, or 0, and what to say of it. Written once, the number last.
-  std::atomic<std::uint64_t> inquiry_number;
-  Note inquiry;
+  std::atomic<std::uint64_t> stall_query_number;
+  FixedString stall_query;
 };
 
 struct Common {
-  Bell round_bell;
+  EventCount round_event;
   // 1 + the rank whose `failure` explains why the group failed, or 0.
   std::atomic<int> reporter;
   // There are more ranks than CPUs for them.
@@ -66,19 +67,19 @@ struct Common {
 struct RingCursors {
   alignas(128) std::atomic<std::uint64_t> written;
   alignas(128) std::atomic<std::uint64_t> read;
-  // The crates that the reader has given to the writer empty, as a mask.
-  alignas(128) std::atomic<unsigned> empty_crates;
+  // The bulk slots that the reader has given to the writer empty, as a mask.
+  alignas(128) std::atomic<unsigned> empty_bulk_slots;
 };
 
 // The memory that the ranks of a group share. Its size depends on the number of ranks alone, and
 // all zeros is its initial state. Data passes through four kinds of area:
-//   box    one per ordered pair of ranks, for what one rank has for one other
-//   board  two per rank, for what one rank has for all
-//   ring   one per ordered pair of ranks, for messages
-//   crate  eight per pair of ranks, for the parts of long messages
-// A group that spans nodes has two more, for the check that starts each call:
-//   slip   one per rank, for what it hands to the node's leader
-//   table  one, for what the leader has gathered from all nodes
+//   pair slot       one per ordered pair of ranks, for what one rank has for one other
+//   broadcast slot  two per rank, for what one rank has for all
+//   ring            one per ordered pair of ranks, for messages
+//   bulk slot       eight per pair of ranks, for the parts of long messages
+// A group that spans nodes has two more, for the handshake that starts each call:
+//   eager slot      one per rank, for the payload that it hands to the node's leader
+//   table           one, for what the leader has gathered from all nodes
 class Segment {
  public:
   static Descriptor make_file(int ranks);
@@ -88,14 +89,15 @@ class Segment {
   [[nodiscard]] Common& common() const { return *at<Common>(0); }
   [[nodiscard]] Member& member(int rank) const { return at<Member>(layout_.members)[rank]; }
 
-  [[nodiscard]] std::size_t box_bytes() const { return layout_.box_bytes; }
-  [[nodiscard]] std::byte* box(int from, int to) const {
-    return at<std::byte>(layout_.boxes + pair(from, to) * box_bytes());
+  [[nodiscard]] std::size_t pair_slot_bytes() const { return layout_.pair_slot_bytes; }
+  [[nodiscard]] std::byte* pair_slot(int from, int to) const {
+    return at<std::byte>(layout_.pair_slots + pair(from, to) * pair_slot_bytes());
   }
 
-  static constexpr std::size_t board_bytes = 128 * kib;
-  [[nodiscard]] std::byte* board(int rank, bool second) const {
-    return at<std::byte>(layout_.boards + (2 * rank + (second ? 1 : 0)) * board_bytes);
+  static constexpr std::size_t broadcast_slot_bytes = 128 * kib;
+  [[nodiscard]] std::byte* broadcast_slot(int rank, bool second) const {
+    return at<std::byte>(layout_.broadcast_slots +
+                         (2 * rank + (second ? 1 : 0)) * broadcast_slot_bytes);
   }
 
   [[nodiscard]] std::size_t ring_bytes() const { return layout_.ring_bytes; }
@@ -106,19 +108,20 @@ class Segment {
     return at<RingCursors>(layout_.cursors)[pair(from, to)];
   }
 
-  // Each rank of a pair starts with half of the pair's crates, the lower rank with the first half.
-  static constexpr int crates_each = 4;
-  [[nodiscard]] std::size_t crate_bytes() const { return layout_.crate_bytes; }
-  [[nodiscard]] std::byte* crate(int one, int other, int number) const {
+  // Each rank of a pair starts with half of the pair's bulk slots, the lower rank with the first
+  // half.
+  static constexpr int bulk_slots_each = 4;
+  [[nodiscard]] std::size_t bulk_slot_bytes() const { return layout_.bulk_slot_bytes; }
+  [[nodiscard]] std::byte* bulk_slot(int one, int other, int number) const {
     const auto [low, high] = std::minmax(one, other);
-    const std::size_t half = number < crates_each ? pair(low, high) : pair(high, low);
-    return at<std::byte>(layout_.crates +
-                         (half * crates_each + number % crates_each) * crate_bytes());
+    const std::size_t half = number < bulk_slots_each ? pair(low, high) : pair(high, low);
+    return at<std::byte>(layout_.bulk_slots +
+                         (half * bulk_slots_each + number % bulk_slots_each) * bulk_slot_bytes());
   }
 
-  static constexpr std::size_t slip_bytes = 68 * kib;
-  [[nodiscard]] std::byte* slip(int rank) const {
-    return at<std::byte>(layout_.slips + rank * slip_bytes);
+  static constexpr std::size_t eager_bytes = 68 * kib;
+  [[nodiscard]] std::byte* eager_slot(int rank) const {
+    return at<std::byte>(layout_.eager_slots + rank * eager_bytes);
   }
 
   static constexpr std::size_t table_bytes = 8 * mib;
@@ -127,8 +130,9 @@ class Segment {
  private:
   struct Layout {
     explicit Layout(std::size_t ranks);
-    std::size_t box_bytes, ring_bytes, crate_bytes;
-    std::size_t members, cursors, boxes, boards, rings, crates, slips, table, end;
+    std::size_t pair_slot_bytes, ring_bytes, bulk_slot_bytes;
+    std::size_t members, cursors, pair_slots, broadcast_slots, rings, bulk_slots, eager_slots,
+        table, end;
   };
 
   template <class T>

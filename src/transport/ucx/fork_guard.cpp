@@ -33,7 +33,7 @@ void drop_sockets(std::vector<int> epolls) {
     for (char line[256]; std::fgets(line, sizeof line, facts) != nullptr;) {
       int number = 0;
       unsigned long inode = 0;
-      struct stat status {};
+      struct stat status{};
       // The parent shares the epoll, and may since have added files under numbers that mean
       // something else here.
       // NOLINTNEXTLINE(cert-err34-c)

@@ -100,7 +100,7 @@ std::vector<std::string> resources_of(ucp_context_h context) {
       printed([&](FILE* file) { Library::get().ucp_context_print_info(context, file); }));
   std::vector<std::string> resources;
   for (std::string line; std::getline(text, line);) {
-    if (line.find(" resource ") == std::string::npos) continue;
+    if (!line.contains(" resource ")) continue;
     resources.push_back(line.substr(line.rfind(' ') + 1));
   }
   return resources;
@@ -116,7 +116,7 @@ const Library& Library::get() {
 std::string Library::explain(ucs_status_t status) const {
   const std::string logged = std::exchange(logged_error, "");
   if (logged.empty()) return ucs_status_string(status);
-  return fmt::format("{} (UCX logged \"{}\")", ucs_status_string(status), logged);
+  return std::format("{} (UCX logged \"{}\")", ucs_status_string(status), logged);
 }
 
 void Library::check(ucs_status_t status, const char* action) const {
@@ -148,7 +148,7 @@ std::shared_ptr<const Context> Context::get(const Route& route) {
 Context::Context(const Route& route)
     : route_(route),
       handle_(start(variables_for(route))),
-      has_rdma_(std::ranges::any_of(resources_of(handle_), is_rdma)) {
+      has_rdma_(std::ranges::any_of(resources_of(handle_), host::is_rdma)) {
   depth_of_contexts = fork_depth();
   ++living_contexts;
 }
@@ -169,23 +169,18 @@ ucp_worker_h Context::make_worker() const {
   return worker;
 }
 
-bool is_rdma(const std::string& resource) {
-  return std::ranges::any_of(std::array{"rc_", "dc_", "ud_", "srd"},
-                             [&](const char* prefix) { return resource.starts_with(prefix); });
-}
-
 bool can_use_loopback() try {
   return !std::string_view(Library::get().ucp_get_version_string()).starts_with("1.20.");
 } catch (const Error&) {
   return true;  // Whoever needs the library reports that it is missing.
 }
 
-Facts survey() {
+host::UcxFacts survey() {
   const Library& api = Library::get();
   Dl_info where{};
   dladdr(reinterpret_cast<void*>(api.ucp_cleanup), &where);
   ucp_context_h context = start({});
-  Facts facts{api.ucp_get_version_string(), where.dli_fname, resources_of(context)};
+  host::UcxFacts facts{api.ucp_get_version_string(), where.dli_fname, resources_of(context)};
   api.ucp_cleanup(context);
   return facts;
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "host/ucx_facts.h"
 #include "transport/ucx/route.h"
 
 namespace shoal::ucx {
@@ -66,15 +67,6 @@ class Context {
   bool has_rdma_;
 };
 
-struct Facts {
-  std::string version;
-  std::string library;
-  std::vector<std::string> resources;  // Such as "tcp/eth0" and "rc_verbs/mlx5_0:1".
-};
-
-bool is_rdma(const std::string& resource);
-
-// What UCX finds on this machine.
-Facts survey();
+host::UcxFacts survey();
 
 }  // namespace shoal::ucx

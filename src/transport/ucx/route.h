@@ -7,8 +7,8 @@ namespace shoal::ucx {
 // Which devices to use, unless the user's UCX_* variables say otherwise.
 struct Route {
   bool rdma = false;
-  std::string devices;     // Separated by commas.
-  std::string tripwire{};  // Beside RDMA, the interface for a Tripwire.
+  std::string devices;      // Separated by commas.
+  std::string keepalive{};  // Beside RDMA, the interface for a Keepalive.
 };
 
 // UCX 1.20, which Open MPI's wheel brings along, looks for a route to a random address when the

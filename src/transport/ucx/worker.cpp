@@ -11,7 +11,7 @@
 namespace shoal::ucx {
 namespace {
 
-constexpr unsigned note_id = 0;
+constexpr unsigned message_id = 0;
 
 // Each keeps some 50 MiB and 6 descriptors.
 std::atomic<int> abandoned_workers = 0;
@@ -64,13 +64,15 @@ Worker::Worker(const Route& route)
     : context_(Context::get(route)), handle_(make_worker_within_limit(*context_)) {
   ucp_am_handler_param_t handler{};
   handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                       UCP_AM_HANDLER_PARAM_FIELD_ARG;
-  handler.id = note_id;
+                       UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS;
+  // Otherwise UCX may hand a long message to the callback in fragments.
+  handler.flags = UCP_AM_FLAG_WHOLE_MSG;
+  handler.id = message_id;
   handler.arg = this;
   handler.cb = [](void* self, const void*, std::size_t, void* data, std::size_t bytes,
                   const ucp_am_recv_param_t*) {
     const auto* first = static_cast<const std::byte*>(data);
-    static_cast<Worker*>(self)->notes_.emplace_back(first, first + bytes);
+    static_cast<Worker*>(self)->messages_.emplace_back(first, first + bytes);
     return UCS_OK;
   };
   ucs_status_t status = api_.ucp_worker_set_am_recv_handler(handle_, &handler);
@@ -89,8 +91,8 @@ Worker::~Worker() {
       requests.push_back(transfer.request);
     }
   }
-  for (const auto& [peer, notes] : unsent_) {
-    for (const UnsentNote& note : notes) requests.push_back(note.request);
+  for (const auto& [peer, messages] : unsent_) {
+    for (const UnsentMessage& message : messages) requests.push_back(message.request);
   }
   ucp_request_param_t forced{};
   forced.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
@@ -163,7 +165,7 @@ std::string Worker::transport_to(int peer) const {
   std::istringstream text(printed([&](FILE* file) { api_.ucp_ep_print_info(endpoint, file); }));
   for (std::string line; std::getline(text, line);) {
     const std::size_t lane = line.find("lane[");
-    if (lane == std::string::npos || (line + ' ').find(" am ") == std::string::npos) continue;
+    if (lane == std::string::npos || !(line + ' ').contains(" am ")) continue;
     std::string label;
     std::string resource;
     std::istringstream(line.substr(lane)) >> label >> resource;
@@ -252,28 +254,29 @@ std::vector<int> Worker::peers_in(int batch) const {
   return peers;
 }
 
-void Worker::post(int peer, Bytes note) {
+void Worker::post(int peer, Bytes message) {
   ucp_ep_h endpoint = connections_.at(peer).endpoint;
   if (endpoint == nullptr) return;
-  ucp_request_param_t params = params_for(note);
+  ucp_request_param_t params = params_for(message);
   params.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
   params.flags = UCP_AM_SEND_FLAG_EAGER;
-  void* result =
-      api_.ucp_am_send_nbx(endpoint, note_id, nullptr, 0, note.data(), note.size(), &params);
+  void* result = api_.ucp_am_send_nbx(endpoint, message_id, nullptr, 0, message.data(),
+                                      message.size(), &params);
   if (UCS_PTR_IS_ERR(result)) lose(peer, UCS_PTR_STATUS(result));
-  if (UCS_PTR_IS_PTR(result)) unsent_[peer].push_back({result, std::move(note)});
+  if (UCS_PTR_IS_PTR(result)) unsent_[peer].push_back({result, std::move(message)});
 }
 
-std::size_t Worker::unsent_notes(int peer) const {
+std::size_t Worker::unsent_messages(int peer) const {
   const auto found = unsent_.find(peer);
   return found == unsent_.end() ? 0 : found->second.size();
 }
 
-void Worker::release_sent_notes() {
-  for (auto& [peer, notes] : unsent_) {
-    while (!notes.empty() && api_.ucp_request_check_status(notes[0].request) != UCS_INPROGRESS) {
-      api_.ucp_request_free(notes[0].request);
-      notes.pop_front();
+void Worker::release_sent_messages() {
+  for (auto& [peer, messages] : unsent_) {
+    while (!messages.empty() &&
+           api_.ucp_request_check_status(messages[0].request) != UCS_INPROGRESS) {
+      api_.ucp_request_free(messages[0].request);
+      messages.pop_front();
     }
   }
   std::erase_if(unsent_, [](const auto& entry) { return entry.second.empty(); });
@@ -281,7 +284,7 @@ void Worker::release_sent_notes() {
 
 bool Worker::progress() {
   const bool any = api_.ucp_worker_progress(handle_) != 0;
-  release_sent_notes();
+  release_sent_messages();
   return any || !losses_.empty();
 }
 

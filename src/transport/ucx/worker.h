@@ -16,7 +16,7 @@ namespace shoal::ucx {
 using Bytes = std::vector<std::byte>;
 
 // A UCX worker and its connections. It carries two things: transfers, which match by tag and go
-// from one caller's memory to another's, and notes, which it keeps until they are collected. No
+// from one caller's memory to another's, and messages, which it keeps until they are collected. No
 // call blocks, and it needs a lock around it.
 class Worker {
  public:
@@ -41,7 +41,7 @@ class Worker {
 
   // A peer must be connected before anything is sent to it. A failure shows up as a loss.
   void connect(int peer, const std::string& address);
-  void note_answer(int peer) { connections_.at(peer).has_answered = true; }
+  void mark_answered(int peer) { connections_.at(peer).has_answered = true; }
   [[nodiscard]] bool has_answered(int peer) const { return connections_.at(peer).has_answered; }
   // Such as "tcp/eth0".
   [[nodiscard]] std::string transport_to(int peer) const;
@@ -59,13 +59,13 @@ class Worker {
   [[nodiscard]] std::vector<int> peers_in(int batch) const;
   [[nodiscard]] std::size_t transfers() const { return transfers_; }
 
-  void post(int peer, Bytes note);
-  [[nodiscard]] std::size_t unsent_notes(int peer) const;
-  [[nodiscard]] bool has_unsent_notes() const { return !unsent_.empty(); }
+  void post(int peer, Bytes message);
+  [[nodiscard]] std::size_t unsent_messages(int peer) const;
+  [[nodiscard]] bool has_unsent_messages() const { return !unsent_.empty(); }
 
   // Returns whether anything happened.
   bool progress();
-  std::vector<Bytes> collect_notes() { return std::exchange(notes_, {}); }
+  std::vector<Bytes> collect_messages() { return std::exchange(messages_, {}); }
   std::vector<Loss> collect_losses() { return std::exchange(losses_, {}); }
 
   // Makes descriptor() readable when there is next something for progress() to do. False if there
@@ -87,7 +87,7 @@ class Worker {
     bool is_receive;
   };
 
-  struct UnsentNote {
+  struct UnsentMessage {
     void* request;
     Bytes bytes;
   };
@@ -95,7 +95,7 @@ class Worker {
   [[nodiscard]] ucp_request_param_t params_for(std::span<const std::byte> memory) const;
   void track(int batch, int peer, bool is_receive, void* result);
   void lose(int peer, ucs_status_t status);
-  void release_sent_notes();
+  void release_sent_messages();
 
   const Library& api_ = Library::get();
   std::shared_ptr<const Context> context_;
@@ -108,8 +108,8 @@ class Worker {
 
   std::vector<std::vector<Transfer>> batches_{batches};
   std::size_t transfers_ = 0;
-  std::map<int, std::deque<UnsentNote>> unsent_;
-  std::vector<Bytes> notes_;
+  std::map<int, std::deque<UnsentMessage>> unsent_;
+  std::vector<Bytes> messages_;
   std::vector<Loss> losses_;
 };
 

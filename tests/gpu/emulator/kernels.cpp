@@ -1,3 +1,3 @@
-#include "gpu/adam.cu"
-#include "gpu/casts.cu"
-#include "gpu/measure.cu"
+#include "kernels/float8/casts.cu"
+#include "kernels/optim/adam.cu"
+#include "kernels/optim/measure.cu"

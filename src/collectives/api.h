@@ -1,0 +1,7 @@
+// What the torch backend needs beyond shoal/communicator.h.
+// The bindings include no other header of this layer.
+
+#pragma once
+
+#include "collectives/coalesce.h"
+#include "collectives/progress/thread_pool.h"

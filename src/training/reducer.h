@@ -1,0 +1,124 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <list>
+#include <map>
+
+#include "base/numbers.h"
+#include "collectives/progress/thread_pool.h"
+#include "training/exchange.h"
+#include "training/gradient_store.h"
+
+namespace shoal::training {
+
+// What a rank is about to do, with the facts that the others need to do it too.
+struct Intent {
+  enum class Kind : std::int32_t { backward, step, checkpoint, add_parameters };
+
+  Kind kind;
+  std::int32_t rebound_parameter = -1;
+  std::uint64_t gradient_edits = 0;  // A hash.
+  std::uint64_t settings = 0;        // A hash.
+  std::uint64_t has_weight_edits = 0;
+  double local_squares = 0;
+};
+
+// When backward pauses for the reduction.
+struct Pacing {
+  std::size_t most_waiting_bytes = 16 * mib;
+  bool drains = false;  // Whether drain() waits.
+};
+
+// Reduces gradients on a thread of its own while backward goes on.
+//
+// A pass is one backward call's gradients. Rank 0 announces each bucket as it fills, and the others
+// follow that order: their early gradients wait, and those still missing when their own pass ends
+// count as zero. Whatever is left after that, on any rank, is reduced last. Which gradients go into
+// which reduction is settled by their order of arrival alone, so timing never changes a sum.
+//
+// A rank that has fewer passes than the others joins theirs with zeros from meet().
+class Reducer {
+ public:
+  Reducer(Exchange& exchange, const Plan& plan, GradientStore& gradients, Pacing pacing,
+          std::function<void()> check_interrupt);
+  Reducer(const Reducer&) = delete;
+  Reducer& operator=(const Reducer&) = delete;
+  ~Reducer();
+
+  // One thread at a time may make the calls below.
+
+  // Adds a gradient to the open pass, or opens one. `factor` holds for the whole pass.
+  void deliver(LocalGradient gradient, double factor);
+  void end_pass();
+  // Pauses until the passes that have ended are reduced. Other reducers' must have ended too.
+  void drain();
+
+  // Ends the open pass, since the edit comes after it.
+  void edit(int parameter, const GradientEdit& edit);
+
+  // Returns once this rank's passes have been reduced.
+  void finish_passes();
+  // The same, for a caller that reads a gradient's magnitude. Returns the edit still to be applied.
+  GradientEdit await_magnitude(int parameter);
+
+  // Returns every rank's intent once all have the same kind and no reduction is left. Until the
+  // next delivery, the exchange and the gradients are then the caller's to use.
+  std::vector<Intent> meet(Intent intent);
+
+ private:
+  // Gradients that are reduced together.
+  struct Batch {
+    int bucket = 0;
+    std::vector<LocalGradient> gradients;
+    std::vector<bool> has_member;
+    std::size_t members = 0;
+    std::size_t bytes = 0;
+  };
+
+  struct Pass {
+    std::vector<GradientEdit> edits;
+    double factor = 1;
+    std::map<int, Batch> filling;  // By bucket.
+    std::list<Batch> full;         // In the order they filled.
+    std::vector<std::uint8_t> given;
+    bool has_ended = false;
+  };
+
+  [[noreturn]] void refuse_early_norm();
+  void abort(const std::string& reason);
+  void work();
+  std::vector<Intent> share(Intent intent, std::vector<GradientEdit> edits);
+  void reduce_pass(Pass& pass);
+  Batch take(Pass& pass, int bucket, bool all);
+  void reduce_batch(int bucket, Batch batch, double factor);
+  template <class Ready>
+  void await_backward(std::unique_lock<std::mutex>& lock, const Ready& ready);
+
+  bool close_pass();
+  void hold_back(std::unique_lock<std::mutex>& lock, bool until_idle = false);
+  template <class Ready>
+  void await_worker(std::unique_lock<std::mutex>& lock, const Ready& ready);
+
+  Exchange& exchange_;
+  const Plan& plan_;
+  GradientStore& gradients_;
+  Pacing pacing_;
+  std::function<void()> check_interrupt_;
+  std::vector<GradientEdit> edits_;  // Since the last pass opened.
+  bool gave_magnitude_ = false;      // Likewise.
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Pass> passes_;  // The worker has the first, and backward the last unless it has ended.
+  bool is_working_ = false;
+  bool is_starved_ = false;  // The worker is waiting for this rank's backward.
+  std::exception_ptr failure_;
+  std::size_t waiting_bytes_ = 0;
+  std::atomic<std::uint64_t> progress_ = 1;
+  std::uint64_t stalled_at_ = 0;
+  ThreadPool pool_;
+};
+
+}  // namespace shoal::training
