@@ -107,24 +107,27 @@ def test_sharded_training(snippet):
     assert_trains(model, stepper(model, names["optimizer"]))
 
 
+@on_two_nodes("python", r"loss\.backward\(\)\n +optimizer\.step")
+def test_a_training_script(snippet):
+    names = snippet.run()
+    assert names["loss"] < 0.1
+    assert_ranks_agree(names["model"].weight.tolist())
+
+
 @on_two_nodes("python", r"shoal\.save_checkpoint")
 def test_checkpoints(snippet):
     from safetensors.torch import load_file
 
-    shoal.init()
-    optimizer = shoal.optim.AdamW((model := Model()).parameters())
-    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer)
-    given = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "step": 7}
-    assert snippet.run(shoal=shoal, dist=dist, **given)["step"] == 7
+    trained, resumed = (snippet.run()["model"].state_dict() for _ in range(2))
     dist.barrier()
-    torch.testing.assert_close(load_file("tuned/model.safetensors"), dict(model.state_dict()))
+    torch.testing.assert_close(resumed, trained, rtol=0, atol=0)
+    torch.testing.assert_close(load_file("tuned/model.safetensors"), dict(trained))
 
 
 @on_two_nodes("python", r"deepspeed\.initialize")
 def test_the_engine(snippet):
-    write_config("ds_config.json")
-    engine = snippet.run(model=Model(), dataset=list(torch.randn(8, 16)))["engine"]
-    assert (engine.global_steps, engine.world_size) == (2, 2)
+    engine = snippet.run()["engine"]
+    assert (engine.global_steps, engine.world_size) == (16, 2)
 
 
 @on_two_nodes("python", "meta_parameters")
