@@ -94,12 +94,13 @@ void check_gpu(const host::Gpu& gpu, const std::vector<host::Gpu>& all, Problems
 
 }  // namespace
 
-Machine examine_machine(std::string kernels, const std::function<host::UcxFacts()>& survey_ucx) {
+Machine examine_machine(std::string_view kernels,
+                        const std::function<host::UcxFacts()>& survey_ucx) {
   const std::filesystem::path root = host::system_root();
   Machine machine;
   machine.topology = host::read_topology();
   machine.cpu_features = cpu_features(root);
-  machine.kernels = std::move(kernels);
+  machine.kernels = kernels;
   machine.allowed_cpus = host::allowed_cpus().count();
   machine.cpu_quota = host::cpu_quota(root);
   const int threads = std::atoi(environment_value("OMP_NUM_THREADS").value_or("").c_str());

@@ -25,7 +25,8 @@ struct Machine {
 };
 
 // The arguments come from the layers that know: kernels::target_name() and ucx::survey.
-Machine examine_machine(std::string kernels, const std::function<host::UcxFacts()>& survey_ucx);
+Machine examine_machine(std::string_view kernels,
+                        const std::function<host::UcxFacts()>& survey_ucx);
 
 std::vector<host::Problem> problems_of(const Machine& machine);
 

@@ -41,8 +41,8 @@ std::unique_ptr<shm::Node> meet_node(const Formation& formation, Bootstrap& boot
 
 // Gives all ranks a network on their routes, or none of them. Returns the lowest rank's problem,
 // the same on all, or nothing.
-std::string connect(const Formation& formation, Bootstrap& bootstrap, Transports& transports,
-                    const std::function<ucx::Route()>& route) {
+std::string connect_nodes(const Formation& formation, Bootstrap& bootstrap, Transports& transports,
+                          const std::function<ucx::Route()>& route) {
   shm::Node& node = *transports.node;
   std::unique_ptr<Network> network;
   std::string problem;
@@ -130,8 +130,8 @@ void connect_best(const Formation& formation, Bootstrap& bootstrap, Transports& 
 
   if (has_hardware || is_required) {
     transports.place = std::format("{}, {}", host::host_name(), join(rdma.ports, ","));
-    const std::string problem =
-        connect(formation, bootstrap, transports, [&] { return rdma_route(rdma, interface); });
+    const std::string problem = connect_nodes(formation, bootstrap, transports,
+                                              [&] { return rdma_route(rdma, interface); });
     if (problem.empty()) return inform(std::format("rank {} uses {}", all.rank, rdma.description));
     if (is_required) {
       fail(ErrorKind::system, "SHOAL_REQUIRE_RDMA is set, but {}", problem);
@@ -144,8 +144,8 @@ void connect_best(const Formation& formation, Bootstrap& bootstrap, Transports& 
   transports.place =
       devices ? std::format("{}, UCX_NET_DEVICES={}", host::host_name(), *devices)
               : std::format("{}, {} on {}", host::host_name(), interface.address, interface.name);
-  const std::string problem =
-      connect(formation, bootstrap, transports, [&] { return ucx::Route{false, interface.name}; });
+  const std::string problem = connect_nodes(formation, bootstrap, transports,
+                                            [&] { return ucx::Route{false, interface.name}; });
   if (!problem.empty()) {
     fail(ErrorKind::system,
          "group \"{}\" cannot connect its nodes: {}\nSHOAL_INTERFACES picks the interface, and "
@@ -204,7 +204,7 @@ Transports derive_transports(const Formation& formation, Bootstrap& bootstrap,
   Transports transports{meet_node(formation, bootstrap, labels, false), {}, parent.place};
   if (transports.node->rank_map().nodes() == 1) return transports;
   const std::string problem =
-      connect(formation, bootstrap, transports, [&] { return parent.network->route(); });
+      connect_nodes(formation, bootstrap, transports, [&] { return parent.network->route(); });
   if (!problem.empty()) {
     fail(ErrorKind::system, "group \"{}\" cannot connect its nodes: {}",
          formation.rendezvous.group_name, problem);
