@@ -18,7 +18,7 @@ PACKAGE = ROOT / "python/shoal"
 # The other public headers hold plain values, and belong to src/base.
 PUBLIC_HEADERS = {
     "src/transport": ["shared_buffer"],
-    "src/launch": ["launch"],
+    "src/rendezvous": ["launch"],
     "src/collectives": ["bootstrap", "communicator", "mpi", "shoal", "stats", "work"],
 }
 # Other projects' headers, and the only folders that may include them.
@@ -63,21 +63,40 @@ def includes():
 
 
 def layer_of(path):
-    parts = Path(os.path.normpath(path)).relative_to(ROOT).parts
+    parts = path.parts
     if parts[0] == "include":
         return next((at for at, stems in PUBLIC_HEADERS.items() if path.stem in stems), "src/base")
     return "/".join(parts[:2]) if len(parts) > 2 else f"{parts[0]}/*.h"
 
 
-def test_cpp_layers():
-    uses = []
+def our_includes():
+    """Pairs of a file and a header of ours that it includes, relative to the root."""
     for path, name, is_ours in includes():
         if is_ours:
-            places = [folder / name for folder in (path.parent, ROOT / "src", ROOT / "include")]
-            used = next(place for place in places if place.exists())
-            uses.append((layer_of(path), layer_of(used), path))
-            assert used.is_relative_to(ROOT / "include") or "include" not in path.parts[-3:], path
+            folders = (path.parent, ROOT / "src", ROOT / "include", ROOT / "bindings/torch")
+            used = next(folder / name for folder in folders if (folder / name).exists())
+            yield path.relative_to(ROOT), Path(os.path.normpath(used)).relative_to(ROOT)
+
+
+def test_cpp_layers():
+    uses = [(layer_of(path), layer_of(used), path) for path, used in our_includes()]
     assert wrong_ways(uses, rows_under("Folder")) == []
+
+
+def test_public_headers_include_only_each_other():
+    used = {used for path, used in our_includes() if path.is_relative_to("include")}
+    assert {header.parent for header in used} == {Path("include/shoal")}
+
+
+def test_the_bindings_include_only_public_headers_and_each_layers_api():
+    apis = {path.relative_to(ROOT) for path in ROOT.glob("src/*/api.h")}
+    apis.add(Path("src/kernels/gpu/api.h"))
+    private = [
+        f"{path} includes {used}"
+        for path, used in our_includes()
+        if path.is_relative_to("bindings") and used.is_relative_to("src") and used not in apis
+    ]
+    assert private == []
 
 
 def test_the_library_knows_neither_torch_nor_python():
