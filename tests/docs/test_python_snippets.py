@@ -151,13 +151,20 @@ def test_the_trainer(snippet):
     assert names["trainer"].state.global_step == 3
 
 
+@on_two_nodes("python", r'wire="float8", state="float8"')
+def test_every_use_of_float8(snippet):
+    model = snippet.run()["model"]
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+    assert_ranks_agree([parameter.tolist() for parameter in model.parameters()])
+
+
 @on_two_nodes("python", r"float8\.quantize")
 def test_casts(snippet):
     names = snippet.run(shoal=shoal, torch=torch, x=(x := torch.rand(4, 32) + 1))
     torch.testing.assert_close(names["y"].float(), x, rtol=0.07, atol=0)
 
 
-@on_two_nodes("python", r"float8\.convert")
+@on_two_nodes("python", r"report = shoal\.float8\.convert")
 def test_float8_layers(snippet):
     report = snippet.run(shoal=shoal, model=Model())["report"]
     assert (list(report.converted), list(report.skipped)) == (["0"], ["lm_head"])
@@ -216,6 +223,11 @@ def test_arrays(snippet):
     assert set(snippet.run()["x"]) == {0.5}
 
 
+@on_two_nodes("python", r"shoal\.group_stats")
+def test_finding_a_straggler(snippet):
+    assert snippet.run()["stats"].straggler == 1
+
+
 @runs("python", "@on_ranks")
 def test_the_example_of_a_test(snippet):
     run_ranks(be_rank_of_a_test, 3, snippet=snippet)
@@ -225,5 +237,5 @@ def be_rank_of_a_test(rank, size, snippet):
     snippet.run(on_ranks=on_ranks, torch=torch, dist=dist)["test_sum"].__wrapped__(rank, size)
 
 
-# tests/with_paddle/test_paddle.py runs it, in `make test-paddle`.
+# tests/with_paddle/test_paddle.py runs it, in the suite `paddle`.
 UNDER_PADDLE = claim("python", "import paddle")
