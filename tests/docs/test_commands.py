@@ -1,4 +1,4 @@
-"""The manual's quick commands. long_commands.py has the others."""
+"""The manual's quick commands. test_long_commands.py has the others."""
 
 import shlex
 from pathlib import Path
@@ -16,12 +16,12 @@ def test_make(snippet, shell):
 @runs("sh", r'^pip install "\.\[torch]"$|^SHOAL_WITHOUT_TORCH=1 pip install \.$')
 def test_pip(snippet):
     """These take minutes, so the targets that install in the same ways stand for them."""
-    if "[torch]" in snippet.text:  # make test-git-install
+    if "[torch]" in snippet.text:  # The suite git-install.
         assert (
             'pip install --quiet "shoal[torch] @'
             in (ROOT / "tests/machines/install.sh").read_text()
         )
-    else:  # make test-paddle
+    else:  # The suite paddle.
         assert "SHOAL_WITHOUT_TORCH=1 .venv/bin/uv pip install" in (ROOT / "Makefile").read_text()
 
 
@@ -38,3 +38,9 @@ def test_job(snippet, shell):
 def test_doctor(snippet, shell):
     doctor = shell(snippet.text)
     assert doctor.wait(120) == ("Problem:" in doctor.output) and "UCX" in doctor.output
+
+
+@runs("sh", "^SHOAL_VERBOSE=1 shoal run ")
+def test_a_setting(snippet, shell):
+    Path("train.py").write_text("import shoal\nshoal.init()\n")
+    assert shell(snippet.text).succeed().count("shoal: launcher: ") == 2
