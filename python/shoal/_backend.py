@@ -31,6 +31,7 @@ def register_if_built() -> None:
 def register() -> None:
     import torch.distributed as dist
 
+    from shoal._compat.groups import skip_flight_recorder
     from shoal._native import native
 
     if hasattr(dist.Backend, "SHOAL"):
@@ -49,6 +50,6 @@ def register() -> None:
     if {"TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"} & os.environ.keys():
         native.expect_flight_recorder()
     else:
-        getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set[str]()).add("shoal")
+        skip_flight_recorder("shoal")
     # Our threads must have stopped before the interpreter does.
     atexit.register(native.close_for_exit)

@@ -6,6 +6,8 @@ import socket
 import torch
 import torch.distributed as dist
 
+from shoal._together import all_gather
+
 
 def take_device(local_rank: int) -> torch.device | None:
     """Makes a card the current one, if there is any. They are dealt to a host's ranks in turn."""
@@ -20,8 +22,7 @@ def take_device(local_rank: int) -> torch.device | None:
 def agree_on_backend(device: torch.device | None) -> str:
     """Collective. The vendor's library needs every rank to have it, and a card to itself."""
     offer = (None, None) if device is None else (_backend_for(device), _identity_of(device))
-    offers = [offer] * dist.get_world_size()
-    dist.all_gather_object(offers, offer)
+    offers = all_gather(offer, dist.group.WORLD)
     backends, cards = (set(column) for column in zip(*offers, strict=True))
     backend = offer[0]
     if backend is None or len(backends) > 1 or len(cards) < len(offers):

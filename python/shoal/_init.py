@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from shoal import _settings, launch
 from shoal._backend import register
+from shoal._compat.groups import backend_for, default_group, has_backend
 from shoal._devices import agree_on_backend, take_device
 from shoal._native import native
 from shoal.launch._cores import take_cores
@@ -63,19 +64,19 @@ def _form_group(job: launch.Launch, backend: str, timeout: timedelta) -> None:
     if job.size == 1:
         form_on(dist.HashStore())
         return
-    with launch.meet(job, timeout) as meeting:
-        form_on(None if job.has_agent_store else open_torch_store(job, meeting, timeout))
+    with launch.meet(job, timeout) as rendezvous:
+        form_on(None if job.has_agent_store else open_torch_store(job, rendezvous, timeout))
         if job.local_size < job.size:
             # Accelerate refuses a job on several hosts without it, even one that has its group.
-            launch.export_address(job, job.host or _address_of_rank_0(job, meeting, timeout))
+            launch.export_address(job, job.host or _address_of_rank_0(job, rendezvous, timeout))
 
 
-def _address_of_rank_0(job: launch.Launch, meeting: launch.Store, timeout: timedelta) -> str:
+def _address_of_rank_0(job: launch.Launch, rendezvous: launch.Store, timeout: timedelta) -> str:
     """Collective. Rank 0 learns from another which of its addresses can be reached."""
-    address = meeting.host()
+    address = rendezvous.host()
     if address and job.rank == job.size - 1:
-        meeting.set("address", address)
-    return address or await_key(meeting, "address", timeout)
+        rendezvous.set("address", address)
+    return address or await_key(rendezvous, "address", timeout)
 
 
 def _log(job: launch.Launch, device: torch.device | None) -> None:
@@ -84,10 +85,10 @@ def _log(job: launch.Launch, device: torch.device | None) -> None:
     threads, cpus = torch.get_num_threads(), len(os.sched_getaffinity(0))
     card = ""
     if device is not None:
-        group = dist.distributed_c10d._get_default_group()
+        group = default_group()
         card = f", and {device}"
-        if torch.device(device.type) in group._device_types:
-            backend = group._get_backend(device)
+        if has_backend(group, device):
+            backend = backend_for(group, device)
             is_ours = isinstance(backend, native.Backend)
             card += ", staged through the host" if is_ours else f", with {backend.name()}"
     sys.stderr.write(

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shoal._compat.groups import backend_for, default_group
 from shoal._native import native
 from shoal._stats import Stats, stats_from
 
 
 def backend_of(group: dist.ProcessGroup | None) -> Any:
-    chosen = group or dist.distributed_c10d._get_default_group()
-    backend = chosen._get_backend(torch.device("cpu"))
+    chosen = group or default_group()
+    backend = backend_for(chosen, torch.device("cpu"))
     if not isinstance(backend, native.Backend):
         raise ValueError(f'shoal: the backend of this group is {chosen.name()}, not "shoal"')
     return backend

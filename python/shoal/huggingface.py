@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 
 from shoal import checkpoint
+from shoal._compat.optimizers import PreparedOptimizer
+from shoal._compat.trainer import TrainerBase
 from shoal._document import Source
 from shoal._init import init
 from shoal.engine import Engine
@@ -22,11 +23,11 @@ from shoal.engine._schedules import scheduler_from
 _TAG = "shoal"
 
 
-class Trainer(transformers.Trainer):
+class Trainer(TrainerBase):
     """`transformers.Trainer` with sharded training, as a DeepSpeed config describes it.
 
     ds_config: a file or a dict. Its "auto" values come from the TrainingArguments, and its other
-        values must agree with them. With none, the TrainingArguments alone apply, at stage 2.
+        values must agree with them. With none, the TrainingArguments alone apply, at ZeRO stage 2.
     weights: as for `shoal.initialize`.
     """
 
@@ -69,7 +70,7 @@ class Trainer(transformers.Trainer):
             model.module if isinstance(model, Engine) else model, *rest, **options
         )
 
-    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+    def _on_move_model(self, model: nn.Module, device: torch.device) -> None:
         """The engine places it, and may have to shard or fill it first."""
 
     def _read_config(self, steps: int) -> Config:
@@ -133,22 +134,24 @@ class Trainer(transformers.Trainer):
             self.engine._correct_schedule()
             config = self._read_config(num_training_steps)
             self.lr_scheduler = scheduler_from(config, self.engine.optimizer)
-            self._created_lr_scheduler = True  # So that another train() starts it anew.
+            self._owns_scheduler = True  # So that another train() starts it anew.
         self.engine.lr_scheduler = super().create_scheduler(
             num_training_steps, self.engine.optimizer
         )
         return self.engine.lr_scheduler
 
-    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
+    def _on_wrap_model(
+        self, model: nn.Module, training: bool = True, dataloader: Any = None
+    ) -> Any:
         if self.engine is not None and model in (self.engine, self.engine.module):
             return self.engine  # The Trainer then leaves out DDP.
         if self._weights is not None:
             raise RuntimeError("shoal: weights= fills the model in train(), which must come first")
-        return super()._wrap_model(model.to(self.args.device), training, dataloader)
+        return super()._on_wrap_model(model.to(self.args.device), training, dataloader)
 
-    def _prepare_input(self, data: Any) -> Any:
+    def _on_prepare_input(self, data: Any) -> Any:
         """As under DeepSpeed, floating-point inputs take the type of 16-bit weights."""
-        data = super()._prepare_input(data)
+        data = super()._on_prepare_input(data)
         if self.engine is not None and isinstance(data, torch.Tensor) and data.is_floating_point():
             if self.engine.bfloat16_enabled():
                 return data.bfloat16()
@@ -158,10 +161,10 @@ class Trainer(transformers.Trainer):
 
     # The engine clips inside its update, and knows the norm only after it.
 
-    def _clip_grad_norm(self, model: nn.Module) -> None:
+    def _on_clip_grad_norm(self, model: nn.Module) -> None:
         pass
 
-    def _get_grad_norm(self, model: nn.Module, grad_norm: object = None) -> None:
+    def _on_get_grad_norm(self, model: nn.Module, grad_norm: object = None) -> None:
         pass
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -169,21 +172,21 @@ class Trainer(transformers.Trainer):
             logs["grad_norm"] = norm
         super().log(logs, start_time)
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    def save_model(self, output_dir: str | None = None, *rest: Any, **named: Any) -> None:
         self._whole_state = self.engine.whole_state_dict() if self.engine else None
         try:
-            super().save_model(output_dir, _internal_call)
+            super().save_model(output_dir, *rest, **named)
         finally:
             self._whole_state = None
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        super()._save(output_dir, state_dict or self._whole_state)
+    def _on_save_model(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._on_save_model(output_dir, state_dict or self._whole_state)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+    def _on_save_optimizer(self, output_dir: str) -> None:
         assert self.engine is not None
         self.engine.save_checkpoint(output_dir, _TAG, save_latest=False)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _on_load_model(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """The weights come later, with the optimizer's state."""
         if not checkpoint.exists(Path(resume_from_checkpoint, _TAG)):
             raise checkpoint.CheckpointError(
@@ -191,11 +194,11 @@ class Trainer(transformers.Trainer):
                 "cannot be resumed. Start from its weights with from_pretrained()."
             )
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+    def _on_load_optimizer(self, checkpoint: str | None) -> None:
         assert self.engine is not None and checkpoint is not None
         self.engine.load_checkpoint(checkpoint, _TAG)
 
-    def _load_best_model(self) -> None:
+    def _on_load_best_model(self) -> None:
         best = self.state.best_model_checkpoint
         assert self.engine is not None and best is not None
         if not self.args.save_only_model:
@@ -203,13 +206,11 @@ class Trainer(transformers.Trainer):
         elif self.engine._setup.is_split:
             Pretrained(Path(best), self.engine.module, self.engine._ranks).fill(parameters=True)
         else:
-            super()._load_best_model()
+            super()._on_load_best_model()
 
 
-class _EngineOptimizer(torch.optim.Optimizer):
+class _EngineOptimizer(PreparedOptimizer):
     """What the Trainer and Accelerate take for the optimizer."""
-
-    _is_accelerate_prepared = True
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

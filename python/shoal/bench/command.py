@@ -98,8 +98,8 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _measure(options: argparse.Namespace) -> Iterator[Result]:
-    from shoal.launch._spawn import spawn
     from shoal.bench.measure import backend_contender, measure
+    from shoal.launch._spawn import spawn
 
     backends = _BACKENDS[options.backend]
     lockstep = Lockstep(options.ranks)

@@ -6,4 +6,4 @@ class CheckpointError(RuntimeError):
 
 
 class Fault(Exception):
-    """A cause found on one rank. `Team.each` makes it a CheckpointError on all."""
+    """A cause found on one rank. `CheckpointRanks.each` makes it a CheckpointError on all."""

@@ -6,8 +6,8 @@ import torch
 
 from shoal.checkpoint import _folder
 from shoal.checkpoint._files import write_tensors
+from shoal.checkpoint._ranks import CheckpointRanks
 from shoal.checkpoint._reader import Reader
-from shoal.checkpoint._team import Team
 from shoal.checkpoint._values import tensor_id_of
 
 
@@ -20,7 +20,9 @@ def export_model(checkpoint: _folder.PathLike, destination: _folder.PathLike) ->
     folder, path = Path(checkpoint), Path(destination)
     if path.suffix != ".safetensors":
         path /= "model.safetensors"
-    Team(None, f"export the checkpoint {folder}").each(lambda: _write(path, _read_model(folder)))
+    CheckpointRanks(None, f"export the checkpoint {folder}").each(
+        lambda: _write(path, _read_model(folder))
+    )
     return path
 
 

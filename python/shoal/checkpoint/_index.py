@@ -8,8 +8,8 @@ from typing import Any, TypedDict
 import torch
 import xxhash
 
-from shoal.checkpoint._regions import Region, tile
 from shoal.checkpoint._errors import Fault
+from shoal.checkpoint._regions import Region, tile
 
 NAME = "shoal-checkpoint.json"
 SHARDS_PREFIX = "shoal-shards-"

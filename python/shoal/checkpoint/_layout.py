@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor, placement_types
+from torch.distributed.tensor import DTensor
 
-from shoal.checkpoint._regions import Region, Dims, Part, cut_range, dense_strides, overlap
+from shoal._compat.tensors import is_sharding, local_part
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._index import DTYPE_CODES
-from shoal.optim._parameters import Shard, local_part
-
-_SPLITTING = (placement_types.Shard, placement_types._StridedShard)
+from shoal.checkpoint._regions import Dims, Part, Region, cut_range, dense_strides, overlap
+from shoal.optim._parameters import Shard
 
 
 class Block(NamedTuple):
@@ -39,7 +38,7 @@ def check_tensor(tensor: torch.Tensor, what: str) -> None:
     if not isinstance(tensor, DTensor):
         return
     for placement in tensor.placements:
-        if not placement.is_replicate() and type(placement) not in _SPLITTING:
+        if not placement.is_replicate() and not is_sharding(placement):
             raise Fault(
                 f"{what} has the placement {placement!r}; redistribute it to Shard or Replicate"
             )

@@ -8,11 +8,12 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from shoal._together import all_gather
 from shoal.checkpoint import _folder, _optimizers, _random, _schedulers
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._model import Models, ModelState, as_module
+from shoal.checkpoint._ranks import CheckpointRanks
 from shoal.checkpoint._reader import Reader
-from shoal.checkpoint._team import Team
 from shoal.checkpoint._values import decode
 from shoal.optim import ShardedOptimizer
 from shoal.optim._parameters import Shard
@@ -49,27 +50,29 @@ def load_checked(
 ) -> Any:
     """`check_state` may refuse the saved state, before anything changes."""
     resumes = bool(optimizers) or group is not None
-    team = Team(group or _optimizers.group_of(optimizers), f"load the checkpoint {folder}")
-    model_state = team.each(lambda: ModelState(module))
+    ranks = CheckpointRanks(
+        group or _optimizers.group_of(optimizers), f"load the checkpoint {folder}"
+    )
+    model_state = ranks.each(lambda: ModelState(module))
 
     with contextlib.ExitStack() as stack:
-        team.first(lambda: stack.enter_context(_folder.locked(folder, writing=False)))
-        reader = team.each(lambda: Reader(folder))
-        first = team.first(lambda: reader.index["folder"])
-        team.each(lambda: _check_same(folder, reader.index["folder"], first))
-        team.each(lambda: reader.verify(team.rank, team.size))
-        load = team.each(lambda: _Load(reader, model_state, optimizers, scheduler, team))
-        team.each(lambda: check_state(load.state))
+        ranks.first(lambda: stack.enter_context(_folder.locked(folder, writing=False)))
+        reader = ranks.each(lambda: Reader(folder))
+        first = ranks.first(lambda: reader.index["folder"])
+        ranks.each(lambda: _check_same(folder, reader.index["folder"], first))
+        ranks.each(lambda: reader.verify(ranks.rank, ranks.size))
+        load = ranks.each(lambda: _Load(reader, model_state, optimizers, scheduler, ranks))
+        ranks.each(lambda: check_state(load.state))
         device = model_state.device
-        fingerprints = team.share(_random.fingerprints(device))
+        fingerprints = all_gather(_random.fingerprints(device), ranks.group)
 
-        team.each(load.restore_settings)
+        ranks.each(load.restore_settings)
         with contextlib.ExitStack() as overwriting:
             shards = [overwriting.enter_context(item.shards()) for item in load.optimizers]
-            team.each(lambda: load.restore_tensors(shards))
-        team.each(load.restore_values)
+            ranks.each(lambda: load.restore_tensors(shards))
+        ranks.each(load.restore_values)
         if resumes:
-            team.each(lambda: _random.load(reader, device, team.rank, fingerprints))
+            ranks.each(lambda: _random.load(reader, device, ranks.rank, fingerprints))
     return load.state
 
 
@@ -90,7 +93,7 @@ class _Load:
         model: ModelState,
         optimizers: list[ShardedOptimizer],
         scheduler: _schedulers.Schedulers,
-        team: Team,
+        ranks: CheckpointRanks,
     ) -> None:
         self._reader, self._model = reader, model
         self._ids = model.match(reader)
@@ -108,7 +111,7 @@ class _Load:
         trained = {parameter for optimizer in optimizers for parameter in optimizer._parameters}
         others = {tensor: saved for tensor, saved in self._ids.items() if tensor not in trained}
         own = reader.index.get("own", [])
-        of_rank = own[team.rank] if len(own) == team.size else {}
+        of_rank = own[ranks.rank] if len(own) == ranks.size else {}
         self._requests, self._values = model.plan_load(reader, others, of_rank)
         self.state = decode(reader.index["state"], reader)
 

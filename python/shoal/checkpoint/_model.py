@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shoal._compat.modules import EXTRA_STATE_SUFFIX
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._files import digest_of
 from shoal.checkpoint._index import DTYPES, Value
@@ -58,7 +59,7 @@ class ModelState:
         self.tensors = {
             name: value
             for name, value in self.values.items()
-            if isinstance(value, torch.Tensor) and not name.endswith("_extra_state")
+            if isinstance(value, torch.Tensor) and not name.endswith(EXTRA_STATE_SUFFIX)
         }
         #: Each tensor's first name. A tied one has others too.
         self.names: dict[torch.Tensor, str] = {}

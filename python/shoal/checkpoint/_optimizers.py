@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shoal.checkpoint._regions import Part
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._index import OptimizerEntry, ParameterEntry
 from shoal.checkpoint._layout import parts_of_shard
 from shoal.checkpoint._model import ModelState
 from shoal.checkpoint._reader import Reader, Request
+from shoal.checkpoint._regions import Part
 from shoal.checkpoint._values import decode, encode
 from shoal.checkpoint._writer import Content, Writer
 from shoal.optim import SGD, Adam, AdamW, ShardedOptimizer

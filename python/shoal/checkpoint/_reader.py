@@ -10,11 +10,11 @@ import torch
 from safetensors import safe_open
 
 from shoal.checkpoint import _index
-from shoal.checkpoint._regions import Region, Part, overlap
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._files import checksum
 from shoal.checkpoint._index import DTYPES, Piece, key_of
 from shoal.checkpoint._layout import parts_of
+from shoal.checkpoint._regions import Part, Region, overlap
 
 # A tensor's id, and memory to fill from it.
 Request = tuple[str, list[Part]]

@@ -1,6 +1,6 @@
 """The rectangular regions of a tensor that ranks hold and files store.
 
-The geometry is in src/sharding/regions.cpp.
+The geometry is in src/training/regions.cpp.
 """
 
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def dense_strides(shape: Dims, dim_order: Dims) -> list[int]:
 
 
 def cut_range(shape: Dims, dim_order: Dims, first: int, count: int) -> list[tuple[int, Region]]:
-    """Regions that hold a run of elements, numbered in `dim_order`, each with its first's number."""
+    """Regions that hold a run of elements, numbered in `dim_order`, each with where it starts."""
     cuts = core.geometry.cut_range(shape, dim_order, first, count)
     return [(start, Region(offset, sizes)) for start, offset, sizes in cuts]
 

@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from shoal._together import all_gather
 from shoal.checkpoint import _folder, _optimizers, _random, _schedulers
-from shoal.checkpoint._regions import Part
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._index import FileEntry, Index, TensorEntry, Value, check_pieces
 from shoal.checkpoint._layout import Block, blocks_of, parts_of, parts_of_shard
 from shoal.checkpoint._model import Models, ModelState, as_module, describe_tensor
-from shoal.checkpoint._team import Team
+from shoal.checkpoint._ranks import CheckpointRanks
+from shoal.checkpoint._regions import Part
 from shoal.checkpoint._values import encode
 from shoal.checkpoint._writer import Content, Writer
 from shoal.optim import ShardedOptimizer
@@ -44,15 +45,15 @@ def save_checkpoint(
     if optimizers and process_group is not None:
         raise ValueError("shoal: a save uses its optimizer's process group; give no other")
     group = _optimizers.group_of(optimizers) if optimizers else process_group or dist.group.WORLD
-    team = Team(group, f"save the checkpoint {folder}")
+    ranks = CheckpointRanks(group, f"save the checkpoint {folder}")
 
-    save = team.each(lambda: _Save(team.rank, ModelState(module), optimizers, scheduler, state))
-    outline = team.first(save.outline)
-    team.each(lambda: save.check_outline(outline))
-    if team.size > 1:
-        fingerprints = team.first(save.model_fingerprints)
-        team.each(lambda: save.keep_own_values(fingerprints))
-    save.share_out(team.share(save.blocks()))
+    save = ranks.each(lambda: _Save(ranks.rank, ModelState(module), optimizers, scheduler, state))
+    outline = ranks.first(save.outline)
+    ranks.each(lambda: save.check_outline(outline))
+    if ranks.size > 1:
+        fingerprints = ranks.first(save.model_fingerprints)
+        ranks.each(lambda: save.keep_own_values(fingerprints))
+    save.share_out(all_gather(save.blocks(), ranks.group))
 
     with contextlib.ExitStack() as stack:
         shards = [stack.enter_context(item._shards(overwriting=False)) for item in optimizers]
@@ -63,9 +64,9 @@ def save_checkpoint(
             stack.callback(_folder.remove_unused, folder)
             return _folder.begin(folder)
 
-        subfolder = folder / team.first(begin)
-        written = team.collect(team.each(lambda: save.write(subfolder, shards)))
-        team.first(lambda: _folder.commit(folder, save.complete_index(subfolder, written)))
+        subfolder = folder / ranks.first(begin)
+        written = ranks.gather(ranks.each(lambda: save.write(subfolder, shards)))
+        ranks.first(lambda: _folder.commit(folder, save.complete_index(subfolder, written)))
 
 
 class _Written(NamedTuple):

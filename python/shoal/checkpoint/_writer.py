@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from shoal.checkpoint._regions import Dims, Part
 from shoal.checkpoint._files import write_tensors
 from shoal.checkpoint._index import DTYPE_CODES, FileEntry, Piece, TensorEntry, key_of
 from shoal.checkpoint._layout import parts_of
+from shoal.checkpoint._regions import Dims, Part
 from shoal.optim._parameters import dim_order
 
 # Files of this size let one be copied or hashed while another goes to the disk, and let any number

@@ -63,10 +63,10 @@ def _run(path: Path | None, steps: int, checkpoint: Path | None) -> None:
 
     import torch
 
-    from shoal.launch._spawn import spawn
     from shoal.checkpoint import CheckpointError
     from shoal.demo.model import Gpt
     from shoal.demo.train import Resumed, Step, train
+    from shoal.launch._spawn import spawn
 
     prompt = text[: 4 * _PROMPT_CHARACTERS].decode(errors="ignore")[:_PROMPT_CHARACTERS].encode()
 

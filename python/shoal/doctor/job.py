@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import shoal
 from shoal._library import core
+from shoal._together import all_gather
 from shoal.doctor.machine import Findings
 
 _TIMEOUT = timedelta(minutes=2)
@@ -46,9 +47,7 @@ def examine_job(machine: Findings) -> tuple[int, list[Findings], list[Findings]]
 
 
 def _gather(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+    return all_gather(value, dist.group.WORLD)
 
 
 def _test(pairs: Sequence[Sequence[int]], names: list[str]) -> list[Findings]:

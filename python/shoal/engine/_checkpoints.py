@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from shoal import checkpoint
+from shoal._together import all_gather
 from shoal.checkpoint import _folder
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._files import write_tensors
 from shoal.checkpoint._load import load_checked
 from shoal.checkpoint._model import ModelState
-from shoal.checkpoint._team import Team
+from shoal.checkpoint._ranks import CheckpointRanks
 from shoal.engine._optimizers import Optimizer
 from shoal.engine._ranks import Ranks
 from shoal.engine._split_model import whole
@@ -44,9 +45,9 @@ class Checkpoints:
     def save(
         self, folder: Path, tag: str, scheduler: Any, state: dict[str, Any], as_latest: bool
     ) -> None:
-        team = Team(self._ranks.group, f"save a checkpoint in {folder}")
-        tags = team.share(tag)
-        path = team.each(lambda: _path_of(folder, _one_of(tags)))
+        ranks = CheckpointRanks(self._ranks.group, f"save a checkpoint in {folder}")
+        tags = all_gather(tag, ranks.group)
+        path = ranks.each(lambda: _path_of(folder, _one_of(tags)))
         if self._unsharded:
             state = {**state, _OPTIMIZER: self._unsharded.state_dict()}
         group = None if self._sharded else self._ranks.group
@@ -54,7 +55,7 @@ class Checkpoints:
             path, self._model, self._sharded, scheduler, state, process_group=group
         )
         if as_latest:
-            team.first(
+            ranks.first(
                 lambda: _folder.replace(folder / _LATEST, lambda draft: draft.write_text(tag))
             )
 
@@ -73,20 +74,20 @@ class Checkpoints:
                 )
             return path
 
-        return Team(self._ranks.group, f"load a checkpoint from {folder}").first(search)
+        return CheckpointRanks(self._ranks.group, f"load a checkpoint from {folder}").first(search)
 
     def load(self, path: Path, scheduler: Any, with_optimizer: bool) -> dict[str, Any]:
         """Returns the state that was saved."""
-        team = Team(self._ranks.group, f"load the checkpoint {path}")
+        ranks = CheckpointRanks(self._ranks.group, f"load the checkpoint {path}")
         model, unsharded = self._model, self._unsharded if with_optimizer else None
         if self._sharded and with_optimizer:
             loaded = checkpoint.load_checkpoint(path, model, self._sharded, scheduler)
         elif unsharded:
             check = functools.partial(_check_unsharded, unsharded)
             loaded = load_checked(path, model, [], scheduler, self._ranks.group, check)
-            team.each(lambda: unsharded.load_state_dict(loaded[_OPTIMIZER]))
+            ranks.each(lambda: unsharded.load_state_dict(loaded[_OPTIMIZER]))
         else:
-            loaded = team.each(lambda: checkpoint.load_checkpoint(path, model, None, scheduler))
+            loaded = ranks.each(lambda: checkpoint.load_checkpoint(path, model, None, scheduler))
         state: dict[str, Any] = loaded if isinstance(loaded, dict) else {}
         state.pop(_OPTIMIZER, None)
         return state
@@ -113,7 +114,7 @@ class Checkpoints:
             else:
                 torch.save(values, draft)
 
-        Team(self._ranks.group, f"save the model {path}").first(
+        CheckpointRanks(self._ranks.group, f"save the model {path}").first(
             lambda: _folder.replace(path, write)
         )
 

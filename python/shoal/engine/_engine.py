@@ -7,16 +7,16 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from shoal._compat.tensors import tree_map_only
 from shoal.checkpoint._folder import PathLike
 from shoal.engine import _checkpoints
 from shoal.engine._config import ACCUMULATION, MICRO, TOTAL, Config
 from shoal.engine._optimizers import Optimizer
 from shoal.engine._progress import Progress
 from shoal.engine._ranks import Ranks
-from shoal.engine._rewind import Bookmark, can_rewind
+from shoal.engine._rewind import Snapshot, can_rewind
 from shoal.engine._setup import Setup
 from shoal.optim import ShardedOptimizer
 
@@ -143,14 +143,14 @@ class Engine(nn.Module):
         optimizer = self._optimizer
         is_late = isinstance(optimizer, ShardedOptimizer) and optimizer._route.is_late
         if is_late and can_rewind(self.lr_scheduler):
-            self._window.bookmark = Bookmark(self.lr_scheduler, optimizer)
+            self._window.snapshot = Snapshot(self.lr_scheduler, optimizer)
             return True
         return self.was_step_applied()
 
     def _correct_schedule(self) -> None:
-        bookmark, self._window.bookmark = self._window.bookmark, None
-        if bookmark and self._optimizer._guard.skipped_in_a_row:
-            bookmark.rewind()
+        snapshot, self._window.snapshot = self._window.snapshot, None
+        if snapshot and self._optimizer._guard.skipped_in_a_row:
+            snapshot.rewind()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._window.has_backward = self._window.has_direct_backward = False
@@ -331,7 +331,7 @@ class _Window:
     has_backward = False
     has_direct_backward = False
     has_updated = False
-    bookmark: Bookmark | None = None
+    snapshot: Snapshot | None = None
 
     # Whether any engine's backward is running. A GAN's reaches another engine's parameters.
     is_in_backward: ClassVar[bool] = False

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 from shoal._document import ConfigError, Source
 from shoal._init import init
+from shoal._together import all_gather
 from shoal.checkpoint._folder import PathLike
-from shoal.checkpoint._team import Team
 from shoal.engine._config import Config, read_config
 from shoal.engine._engine import Engine
 from shoal.engine._optimizers import ClientOptimizer, Optimizer, Parameters
@@ -118,7 +118,7 @@ def start_engine(
 ) -> Engine:
     """An engine with no scheduler. Collective."""
     ranks = Ranks(on_cpus)
-    first, *others = Team(ranks.group, "compare the configs").share(config.values)
+    first, *others = all_gather(config.values, ranks.group)
     for rank, other in enumerate(others, 1):
         if keys := sorted(k for k in first.keys() | other.keys() if first.get(k) != other.get(k)):
             raise config.error(f'"{keys[0]}" differs between rank 0 and rank {rank}')

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import shoal.optim
+from shoal._compat.optimizers import has_step_hooks, mark_as_stepped
 from shoal.engine._config import Config
 from shoal.engine._ranks import Ranks
 from shoal.engine._unsharded import UnshardedOptimizer
@@ -64,7 +65,7 @@ def why_not_sharded(optimizer: torch.optim.Optimizer) -> str | None:
         return f"there is no kernel for {name}"
     if optimizer.state:
         return f"this {name} already has state"
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if has_step_hooks(optimizer):
         return f"this {name} has step hooks"
     fault = next(filter(None, map(find_fault, parameters_of(optimizer))), None)
     return f"a parameter {fault}" if fault else find_stray(parameters_of(optimizer))
@@ -92,8 +93,7 @@ def distribute(optimizer: torch.optim.Optimizer, config: Config, ranks: Ranks) -
             offload=config.asks_for_offload,
         )
         result.defaults = optimizer.defaults
-    # Otherwise a scheduler of `optimizer` warns that it is stepped before the optimizer.
-    optimizer._opt_called = True  # type: ignore[attr-defined]
+    mark_as_stepped(optimizer)
     _set_loss_scale(result, scale, config)
     return result
 

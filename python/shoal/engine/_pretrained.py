@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from shoal.checkpoint import CheckpointError
-from shoal.checkpoint._regions import Part
 from shoal.checkpoint._layout import parts_of
 from shoal.checkpoint._model import ModelState, some
+from shoal.checkpoint._regions import Part
 from shoal.engine._ranks import Ranks
 
 _SINGLE = "model.safetensors"

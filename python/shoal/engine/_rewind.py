@@ -4,7 +4,8 @@ import inspect
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+
+from shoal._compat.tensors import tree_map_only
 
 # What torch's schedulers write.
 _SCHEDULED = ("lr", "momentum", "betas")
@@ -16,7 +17,7 @@ def can_rewind(scheduler: Any) -> bool:
     return has_state and "metrics" not in inspect.signature(scheduler.step).parameters
 
 
-class Bookmark:
+class Snapshot:
     def __init__(self, scheduler: Any, optimizer: torch.optim.Optimizer) -> None:
         self._scheduler, self._groups = scheduler, list(optimizer.param_groups)
         settings = [{key: it[key] for key in _SCHEDULED if key in it} for it in self._groups]

@@ -1,4 +1,4 @@
-"""Stage 3 where ranks cannot share one copy of the weights: FSDP2 shards them."""
+"""ZeRO stage 3 where ranks cannot share one copy of the weights: FSDP2 shards them."""
 
 import functools
 from collections import Counter
@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.tensor import DTensor
 
 from shoal import float8
-from shoal.engine import _older_fsdp
+from shoal._compat import fsdp
+from shoal._compat.tensors import can_assign_data
 from shoal.engine._config import FLOAT8_GRADIENTS, FLOAT8_WEIGHTS, Config
 from shoal.engine._ranks import Ranks
 
@@ -26,8 +26,7 @@ class SplitModel:
 
     def __init__(self, model: nn.Module, config: Config, ranks: Ranks) -> None:
         self._group = ranks.group
-        self._all_gather: Callable[..., Any] = _fsdp_collectives.DefaultAllGather()
-        self._reduce_scatter: Callable[..., Any] = _fsdp_collectives.DefaultReduceScatter()
+        self._all_gather, self._reduce_scatter = fsdp.default_collectives()
         if config[FLOAT8_WEIGHTS] and ranks.device.type == "cpu":
             self._all_gather = float8.all_gather
         if config[FLOAT8_GRADIENTS] and ranks.device.type == "cpu":
@@ -68,10 +67,7 @@ class SplitModel:
         unit.set_custom_all_gather(_Collective(check, self._all_gather))
         unit.set_custom_reduce_scatter(_Collective(check, self._reduce_scatter))
         # Ranks may use different parameters, and must still reduce the same ones.
-        if _older_fsdp.IS_IN_USE:
-            _older_fsdp.bring_up_to_date(unit)
-        else:
-            unit.set_reduce_scatter_unused_params(True, recurse=False)
+        fsdp.reduce_all_gradients(unit)
 
         def watch_gradients(*_: object) -> None:
             """During forward the slots hold FSDP2's whole parameters, which it keeps for good."""
@@ -153,7 +149,7 @@ def move(tensor: torch.Tensor, device: torch.device) -> None:
     """In place. For a plug-in's device, Module.to() makes new parameters, and so unties them."""
     moved = tensor.detach().to(device)
     tensor.grad = None
-    if torch._has_compatible_shallow_copy_type(tensor, moved):
+    if can_assign_data(tensor, moved):
         tensor.data = moved
         return
     other = moved.as_subclass(type(tensor)).requires_grad_(tensor.requires_grad)

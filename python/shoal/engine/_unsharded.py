@@ -8,13 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils._pytree import tree_map_only
 
+from shoal._compat.tensors import local_part, tree_map_only
 from shoal._native import native
 from shoal.engine._ranks import Ranks
 from shoal.engine._split_model import whole
 from shoal.optim import _loss_scale, _registry
-from shoal.optim._parameters import local_part
 from shoal.optim._passes import adopt_edits
 
 _NONE, _SPARSE, _DENSE = range(3)

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from shoal._compat.fsdp import may_have_been_gathered
+from shoal._compat.modules import ConvertibleModule
 from shoal.float8 import _gathered, _tensor_cores
 from shoal.float8._linear import linear
 from shoal.float8._recipes import RECIPES
@@ -49,7 +51,7 @@ class Report:
         return "\n".join(lines)
 
 
-class _Float8Layer(nn.Module):
+class _Float8Layer(ConvertibleModule):
     weight: torch.Tensor
     bias: torch.Tensor | None
     float8_recipe: str
@@ -67,9 +69,9 @@ class _Float8Layer(nn.Module):
             _gathered.mark(value, True)
         super().__setattr__(name, value)
 
-    def _apply(self, *arguments: Any, **options: Any) -> Any:
+    def _on_convert(self, *arguments: Any, **options: Any) -> Any:
         """Such as to_empty(), which makes new shards."""
-        super()._apply(*arguments, **options)  # type: ignore[no-untyped-call]
+        super()._on_convert(*arguments, **options)
         _gathered.mark(self.weight, self.float8_gather)
         return self
 
@@ -113,16 +115,10 @@ def _obstacle(layer: Any, base: type[nn.Module], parent: nn.Module | None) -> st
     return None
 
 
-def _may_have_been_gathered(model: nn.Module) -> bool:
-    """Of a sharded model. A weight's first gather fixes the form of all later ones."""
-    states = [it._get_fsdp_state() for it in model.modules() if hasattr(it, "_get_fsdp_state")]  # type: ignore[operator]
-    return not hasattr(model, "_get_fsdp_state") or any(it._is_root is not None for it in states)
-
-
 def _choose_gathers(model: nn.Module, layers: dict[str, Any], is_wanted: bool) -> dict[str, bool]:
     # Another user of a weight, such as a tied embedding, must not get it rounded.
     users = Counter(id(it) for _, it in model.named_parameters(remove_duplicate=False))
-    is_fixed = any(map(_gathered.is_shard, model.parameters())) and _may_have_been_gathered(model)
+    is_fixed = any(map(_gathered.is_shard, model.parameters())) and may_have_been_gathered(model)
     if not is_fixed:
         return {name: is_wanted and users[id(it.weight)] == 1 for name, it in layers.items()}
     gathers = {name: _gathered.is_marked(it.weight) for name, it in layers.items()}

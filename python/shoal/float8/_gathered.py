@@ -9,8 +9,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from shoal._compat.tensors import (
+    is_mutating,
+    local_part,
+    make_wrapper_subclass,
+    no_torch_function,
+    tree_map_only,
+)
 from shoal.float8._casts import Quantized, dequantize, quantize
 from shoal.float8._operators import amax_of, scale_for
 from shoal.float8._recipes import E4M3
@@ -27,7 +33,7 @@ class Gathered(torch.Tensor):
     largest: torch.Tensor  # The amax, which is the name of a method.
 
     def __new__(cls, codes: torch.Tensor, amax: torch.Tensor, dtype: torch.dtype) -> "Gathered":
-        return torch.Tensor._make_wrapper_subclass(
+        return make_wrapper_subclass(
             cls, codes.shape, codes.stride(), dtype=dtype, device=codes.device
         )
 
@@ -45,7 +51,7 @@ class Gathered(torch.Tensor):
             return dequantize(Quantized(self.codes.T.view(E4M3), scale, (0, 0))).T
         return dequantize(Quantized(self.codes.view(E4M3), scale, (0, 0)))
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -54,9 +60,7 @@ class Gathered(torch.Tensor):
         kwargs = kwargs or {}
         if op.overloadpacket in _VIEWS:
             return cls(op(args[0].codes, *args[1:], **kwargs), args[0].largest, args[0].dtype)
-        if op._schema.is_mutable and any(
-            isinstance(it, cls) for it in (args[0], kwargs.get("out"))
-        ):
+        if is_mutating(op) and any(isinstance(it, cls) for it in (args[0], kwargs.get("out"))):
             raise RuntimeError(
                 "shoal: this weight was gathered in float8, and cannot be changed. Change its "
                 "shard, or convert with float8_gather=False."
@@ -75,21 +79,22 @@ class Gathered(torch.Tensor):
         return f"Gathered(float8, {list(self.shape)}, {self.dtype}, {self.device})"
 
 
-def is_shard(weight: object) -> bool:
-    return hasattr(weight, "_local_tensor")
+def is_shard(weight: Any) -> bool:
+    return local_part(weight) is not weight
 
 
 def is_marked(weight: Any) -> bool:
     if isinstance(weight, Gathered):
         return True
-    return is_shard(weight) and hasattr(weight._local_tensor, "fsdp_pre_all_gather")
+    return is_shard(weight) and hasattr(local_part(weight), "fsdp_pre_all_gather")
 
 
 def mark(weight: Any, is_wanted: bool) -> None:
     """FSDP2 loses the mark where it pads a shard or fetches it from the host, so those get none."""
     if not is_shard(weight):
         return
-    shard, mesh = weight._local_tensor, weight.device_mesh
+    shard: Any = local_part(weight)
+    mesh = weight.device_mesh
     *outer, inner = weight.placements
     is_even = inner.is_shard(0) and mesh.size(-1) > 1 and len(weight) % mesh.size(-1) == 0
     is_plain = all(it.is_replicate() for it in outer) and weight.dtype.is_floating_point
@@ -103,7 +108,7 @@ def _before_gather(
     mesh: Any, _size: object, _stride: object, layer: nn.Module, policy: Any
 ) -> tuple[tuple[torch.Tensor], torch.Tensor | None]:
     weight: Any = layer.weight
-    shard = weight._local_tensor.detach().to(policy.param_dtype or weight.dtype)
+    shard = local_part(weight).detach().to(policy.param_dtype or weight.dtype)
     if not getattr(layer, "float8_gather", False):
         mark(weight, False)  # An embedding was tied to it out of convert()'s sight.
         return (shard,), None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shoal._compat.tensors import untracked_view
 from shoal.float8 import _operators, _tensor_cores
 from shoal.float8._casts import BLOCKS
 from shoal.float8._gathered import Gathered
@@ -13,7 +14,6 @@ from shoal.float8._recipes import E4M3, RECIPES, Recipe
 from shoal.float8._scaled_cast import scaled_cast
 
 _round = torch.ops.shoal.float8_round.default
-_view = torch.ops.aten._unsafe_view.default
 
 
 def rounded(matrix: torch.Tensor, dtype: torch.dtype, scaling: str, rule: str) -> torch.Tensor:
@@ -126,4 +126,4 @@ def linear(
     if bias is not None:
         output = output + bias.to(output.dtype)
     # Autograd must not see a view: changing one in place would drop FSDP2's hook on it.
-    return _view(output, (*tokens, weight.shape[0]))  # type: ignore[no-any-return]
+    return untracked_view(output, (*tokens, weight.shape[0]))  # type: ignore[no-any-return]

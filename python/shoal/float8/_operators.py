@@ -1,4 +1,4 @@
-"""src/kernels/float8.h's casts on torch's operators, for devices. The host never waits."""
+"""The casts of src/kernels/float8 in torch's operators, for devices. The host never waits."""
 
 import math
 

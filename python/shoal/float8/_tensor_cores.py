@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from shoal._compat.tensors import assume_constant_result, scaled_mm
 from shoal.float8._gathered import Gathered
 from shoal.float8._recipes import E4M3, Recipe
 from shoal.float8._scaled_cast import Operand, scaled_cast, transpose
 
-# torch._scaled_mm wants a multiple of this for the summed dimension and for the result's columns.
+# scaled_mm wants a multiple of this for the summed dimension and for the result's columns.
 _ALIGNMENT = 16
 
 
@@ -25,8 +26,7 @@ def has_cores(device: torch.device) -> bool:
     return _has_cores(device)
 
 
-# As torch.compiler.assume_constant_result, which would import the compiler.
-has_cores._dynamo_marked_constant = True  # type: ignore[attr-defined]
+assume_constant_result(has_cores)
 
 
 def obstacle(weight: torch.Tensor) -> str | None:
@@ -95,7 +95,7 @@ def _multiply(
     """`left @ right.T`. A hasty sum stays in the cores' narrow accumulators, as torchao's does."""
 
     def product(of_left: torch.Tensor, of_right: torch.Tensor, result: torch.dtype) -> torch.Tensor:
-        return torch._scaled_mm(
+        return scaled_mm(
             left.codes, right.codes.T, of_left, of_right, out_dtype=result, use_fast_accum=is_hasty
         )
 

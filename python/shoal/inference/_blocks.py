@@ -13,6 +13,8 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from shoal._compat.modules import forward_hooks
+
 HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
 _KEYS_AND_VALUES = {"k_proj", "v_proj", "k", "v", "key", "value", "wk", "wv"}
@@ -58,8 +60,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def has_users_hook(module: nn.Module) -> bool:
     """Transformers' own hooks only record outputs that a call asks for, and ours only check."""
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    homes = (getattr(hook, "__module__", None) or "" for hook in hooks)
+    homes = (getattr(hook, "__module__", None) or "" for hook in forward_hooks(module))
     return any(not it.startswith(("transformers.", "shoal.inference.")) for it in homes)
 
 

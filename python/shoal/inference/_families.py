@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal._compat.pretrained import attention_of
 from shoal._native import native
 from shoal.inference._blocks import has_hooks
 from shoal.inference._layers import SplitLayer
@@ -43,7 +44,7 @@ def _check(model: Any, *others: type) -> None:
     """The decoder does not call the modules, so they must be the ones that it stands for."""
     if not getattr(model.config, "is_causal", True):
         raise UnsupportedError("is_causal=False")
-    if (attention := model.config._attn_implementation) not in _ATTENTIONS:
+    if (attention := attention_of(model.config)) not in _ATTENTIONS:
         raise UnsupportedError(f"attn_implementation={attention!r}")
     if "forward" in vars(model):
         raise UnsupportedError("a replaced forward")

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel, StoppingCriteriaList
 
+from shoal._compat.pretrained import wrap_stopping_criteria
 from shoal.inference._layers import check_ids
 from shoal.inference._plan import input_embedding
 from shoal.inference._ranks import Ranks
@@ -66,10 +67,8 @@ class Guard:
             with _random_numbers_of_rank_0(ranks, model.device):
                 return original(*args, **kwargs)
 
-        def criteria(*args: Any, **kwargs: Any) -> StoppingCriteriaList:
-            return _StopTogether(type(model)._get_stopping_criteria(model, *args, **kwargs), ranks)
-
-        model.generate, model._get_stopping_criteria = generate, criteria
+        model.generate = generate
+        wrap_stopping_criteria(model, lambda criteria: _StopTogether(criteria, ranks))
 
     def _check(self, call: dict[str, Any], others: tuple[Any, ...]) -> None:
         cache = call.get("cache")

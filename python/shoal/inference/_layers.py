@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal._compat.modules import ConvertibleModule
 from shoal.inference._plan import Cut
 
 
-class SplitLayer(nn.Module):
+class SplitLayer(ConvertibleModule):
     def __init__(
         self,
         executor: Any,
@@ -24,24 +25,26 @@ class SplitLayer(nn.Module):
         self.weight = nn.Parameter(torch.empty(0, dtype=dtype, device=device), False)
         heads = [head for head, count in enumerate(cut.copies) for _ in range(count)]
         self._heads = torch.tensor(heads, dtype=torch.int64, device=device)
+        self.register_state_dict_pre_hook(_refuse_state_dict)  # type: ignore[no-untyped-call]
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+    def _on_convert(self, fn: Any, recurse: bool = True) -> Any:
         if (device := fn(self.weight.detach()).device) != self.weight.device:
             raise RuntimeError(
                 f"shoal: a model from init_inference cannot be moved to {device}. Give "
                 "init_inference that device."
             )
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return super()._on_convert(fn, recurse)
 
     def extra_repr(self) -> str:
         shape = f"{sum(map(len, self.cut.outputs))} x {len(self.cut.inputs)}"
         return f"{shape}, {self.weights}, join={self.cut.join}"
 
-    def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
-        raise RuntimeError(
-            "shoal: a model from init_inference has no state_dict, since each rank holds a packed "
-            "part of it. Save the model before splitting it."
-        )
+
+def _refuse_state_dict(*_: object) -> None:
+    raise RuntimeError(
+        "shoal: a model from init_inference has no state_dict, since each rank holds a packed "
+        "part of it. Save the model before splitting it."
+    )
 
 
 class SplitLinear(SplitLayer):

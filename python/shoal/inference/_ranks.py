@@ -1,26 +1,25 @@
 """The ranks that share one model."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 import xxhash
 
+from shoal._compat.groups import default_group
 from shoal._init import init
 from shoal._native import native
+from shoal._together import AllRanks
 
-T = TypeVar("T")
 
-
-class Ranks:
+class Ranks(AllRanks):
     """Making one is collective, and so are its methods other than `notify`."""
 
     def __init__(self, size: int | None, group: dist.ProcessGroup | None) -> None:
         init()
-        self.group = _choose_group(size, group)
-        self.rank, self.size = (self.group.rank(), self.group.size()) if self.group else (0, 1)
+        super().__init__(_choose_group(size, group), "load the model")
         self.executor: Any = native.inference.Executor(self.group)
 
     def notify(self, text: str) -> None:
@@ -39,28 +38,10 @@ class Ranks:
                 f"shoal: the {what} differ between rank 0 and rank {', '.join(others)}. {remedy}"
             )
 
-    def each(self, work: Callable[[], T]) -> T:
-        """Does work that has no collectives. If it fails on any rank, all raise."""
-        try:
-            result = work()
-        except Exception as error:
-            self._share_failure(f"{type(error).__name__}: {error}")
-            raise
-        for rank, failure in enumerate(self._share_failure(None)):
-            if failure:
-                raise RuntimeError(f"shoal: rank {rank} could not load the model: {failure}")
-        return result
-
-    def _share_failure(self, failure: str | None) -> list[str | None]:
-        failures = [failure] * self.size
-        if self.size > 1:
-            dist.all_gather_object(failures, failure, self.group)
-        return failures
-
 
 def _choose_group(size: int | None, given: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     """None for a rank on its own."""
-    group = given or dist.distributed_c10d._get_default_group()
+    group = given or default_group()
     available = group.size()
     size = size or available
     if available % size or (given and size != available):

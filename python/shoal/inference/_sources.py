@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.utils.hub import cached_file
 
+from shoal._compat.pretrained import find_file, from_config, generation_config_in_model_config
 from shoal.checkpoint import CheckpointError, _folder
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._reader import Reader
@@ -77,21 +78,19 @@ def empty_model(name: str | os.PathLike[str], dtype: torch.dtype | None) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        model = kind._from_config(config, dtype=dtype or config.dtype)
-    if model.can_generate() and _file(name, "generation_config.json"):
+        model = from_config(kind, config, dtype or config.dtype)
+    if model.can_generate() and find_file(name, "generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     elif model.can_generate():
         # Older models keep these settings in config.json, and AutoConfig drops them.
-        model.generation_config = transformers.GenerationConfig.from_pretrained(
-            name, config_file_name="config.json", _from_model_config=True
-        )
+        model.generation_config = generation_config_in_model_config(name)
     return model
 
 
 def weights_in_files(model: nn.Module, name: str | os.PathLike[str]) -> Weights:
-    if single := _file(name, "model.safetensors"):
+    if single := find_file(name, "model.safetensors"):
         paths = [single]
-    elif index := _file(name, "model.safetensors.index.json"):
+    elif index := find_file(name, "model.safetensors.index.json"):
         shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
         paths = [str(cached_file(name, shard)) for shard in sorted(shards)]
     else:
@@ -148,10 +147,6 @@ def _kind_of(path: Path) -> str:
         return f"is {_OTHER_FILES.get(path.suffix, 'a file')}"
     found = (kind for pattern, kind in _OTHER_CHECKPOINTS.items() if any(path.glob(pattern)))
     return f"is {next(found, 'not a checkpoint')}"
-
-
-def _file(name: str | os.PathLike[str], file: str) -> str | None:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
 def _mapped(path: str, key: str) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from shoal._compat.pretrained import kept_in_float32
 from shoal._native import native
 from shoal.inference._layers import SplitEmbedding, SplitLayer, SplitLinear
 from shoal.inference._on_device import DeviceExecutor, Part
@@ -56,26 +57,22 @@ class Parts:
     def install(self) -> None:
         for _, module, key, tensor in list(self._other_tensors()):
             setattr(module, key, self._tensors[tensor])
-        for parent in list(self._model.modules()):
-            for key, child in parent._modules.items():
-                if child in self._layers:
-                    parent._modules[key] = self._layers[child]
+        for name, module in list(self._model.named_modules(remove_duplicate=False)):
+            if name and module in self._layers:
+                self._model.set_submodule(name, self._layers[module])
         for module, key, value in self._plan.attributes:
             setattr(module, key, value)
         self._model.eval()
 
     def _other_tensors(self) -> Iterator[tuple[str, nn.Module, str, torch.Tensor]]:
         for prefix, module in self._model.named_modules():
-            for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
-                name = f"{prefix}.{key}".removeprefix(".")
-                if module not in self._layers and tensor is not None:
-                    yield name, module, key, tensor
+            if module not in self._layers:
+                for named in (module.named_parameters, module.named_buffers):
+                    for key, tensor in named(recurse=False, remove_duplicate=False):
+                        yield f"{prefix}.{key}".removeprefix("."), module, key, tensor
 
     def _dtype_of(self, name: str) -> torch.dtype:
-        """Models name the modules that would overflow in 16 bits."""
-        kept = list(getattr(self._model, "_keep_in_fp32_modules_strict", None) or [])
-        if self._dtype == torch.float16:
-            kept += getattr(self._model, "_keep_in_fp32_modules", None) or []
+        kept = kept_in_float32(self._model, self._dtype)
         return torch.float32 if any(f".{it}." in f".{name}." for it in kept) else self._dtype
 
     def _whole(self, name: str, old: torch.Tensor) -> torch.Tensor:

@@ -15,9 +15,9 @@ from transformers import AutoTokenizer, TextStreamer
 from transformers.utils import logging
 
 from shoal._command import CommandError
-from shoal.launch._spawn import spawn
 from shoal.inference._guards import context_of
 from shoal.inference._init import init_inference
+from shoal.launch._spawn import spawn
 
 
 class _Printer(TextStreamer):

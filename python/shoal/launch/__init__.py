@@ -66,7 +66,7 @@ class Store(Protocol):
         """The address at which this rank reached the store, unless it keeps the store itself."""
 
 
-# A MASTER_ADDR of our own must not send later meetings to port 29500, which another job may have.
+# A MASTER_ADDR of our own must not send a later rendezvous to port 29500, which may be taken.
 _found_before_export: dict[str, Launch] = {}
 
 

@@ -1,4 +1,4 @@
-"""Optimizers that replace both torch's and DistributedDataParallel."""
+"""ZeRO optimizers, which replace both torch's and DistributedDataParallel."""
 
 from shoal.optim._base import ShardedOptimizer
 from shoal.optim._rules import SGD, Adam, AdamW

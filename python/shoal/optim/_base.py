@@ -11,16 +11,19 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import ParamsT
 
+from shoal._compat.tensors import local_part
 from shoal._native import native
 from shoal._wire import Wire
-from shoal.optim import _loss_scale, _parameters, _registry
+from shoal.optim import _loss_scale, _parameters, _registry, _state_dict
 from shoal.optim._device import DeviceRoute
 from shoal.optim._eager import never_compiled
 from shoal.optim._host import HostRoute, Outcome
-from shoal.optim._parameters import PackedMoment, Shard, describe, local_part
+from shoal.optim._parameters import PackedMoment, Shard, describe
 from shoal.optim._placeholder import ShardedGradient
 
 _FIRST_DYNAMIC_SCALE = 2.0**16
+# The key of the loss scale and the counts of skipped steps in a state_dict.
+_COUNTERS = "shoal"
 
 
 class _NoState(dict[torch.Tensor, Any]):
@@ -50,6 +53,8 @@ def _make_route(
 
 class ShardedOptimizer(torch.optim.Optimizer):
     """Averages the ranks' gradients during backward, and updates one shard on each rank.
+
+    This is ZeRO stage 2: the ranks shard both the gradients and the optimizer's state.
 
     Every rank of `process_group` (by default the default group, if there is one) must make the
     optimizer and call `step()` and `zero_grad()` alike. All start from rank 0's weights.
@@ -375,14 +380,49 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's format. Only on one process, which holds all of the state."""
-        from shoal.optim import _state_dict
-
-        return _state_dict.save(self)
+        self._require_whole("state_dict", "save_checkpoint")
+        with self._shards(overwriting=False) as shards:
+            for shard, steps in zip(shards, self._steps, strict=True):
+                if steps:
+                    step = torch.tensor(float(steps))
+                    self.state[shard.parameter] = {"step": step, **_state_dict.state_of(shard)}
+        try:
+            return {**super().state_dict(), _COUNTERS: self._counters}
+        finally:
+            self.state.clear()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        from shoal.optim import _state_dict
+        self._require_whole("load_state_dict", "load_checkpoint")
+        has_counters = _COUNTERS in state_dict
+        counters = _loss_scale.complete_counters(state_dict[_COUNTERS]) if has_counters else None
+        groups, no_state = self.param_groups, self.state
+        # torch checks and restores the groups. It would also round the state to the weights' dtype.
+        super().load_state_dict({**state_dict, "state": {}})
+        self.state = no_state
+        saved = {}
+        for group, saved_group in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for name, value in self.defaults.items():
+                group.setdefault(name, value)
+            for parameter, key in zip(group["params"], saved_group["params"], strict=True):
+                saved[parameter] = state_dict["state"].get(key, {})
+        # torch's SGD does not count its steps.
+        steps = [int(saved[p].get("step", 1)) if saved[p] else 0 for p in self._parameters]
+        with self._shards(overwriting=False, steps=steps) as shards:
+            try:
+                _state_dict.restore(shards, saved)
+            except ValueError:
+                self.param_groups = groups
+                raise
+        self._steps = steps
+        if counters:
+            self._counters = counters
 
-        _state_dict.load(self, state_dict)
+    def _require_whole(self, method: str, alternative: str) -> None:
+        if not self._is_alone or self._dtensors:
+            raise RuntimeError(
+                f"shoal: optimizer.{method}() needs all of the state, and each rank has a shard. "
+                f"Call shoal.{alternative}(path, model, optimizer) on every rank."
+            )
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("shoal: an optimizer cannot be pickled or copied; use save_checkpoint()")

@@ -1,4 +1,4 @@
-"""The route on which a device updates the weights. src/sharding/device_steps.h has the plan."""
+"""The route on which a device updates the weights. src/training/device_steps.h has the plan."""
 
 from collections import defaultdict
 from typing import Any

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shoal._compat.groups import backend_for, copy_of_gloo, has_backend
 from shoal._native import native
-from shoal.optim._gloo import copy_of_gloo
 
 _CPU = torch.device("cpu")
 
@@ -15,7 +15,7 @@ def for_hosts(group: dist.ProcessGroup | None) -> Any:
     """None for one rank. A group of Shoal's is returned as it is, and copied natively."""
     if group is None or group.size() == 1:
         return None
-    if _CPU not in group._device_types:
+    if not has_backend(group, _CPU):
         return _remade(group, "shoal")
     return group if native.has_shoal_backend(group) else _copy(group, _CPU)
 
@@ -24,7 +24,7 @@ def for_devices(group: dist.ProcessGroup | None, device: torch.device) -> Any:
     """None for one rank."""
     if group is None or group.size() == 1:
         return None
-    if torch.device(device.type) not in group._device_types:
+    if not has_backend(group, device):
         raise ValueError(
             f"shoal: the parameters are on {device}, and the group's backends are "
             f"{dist.get_backend_config(group)}. Make it with shoal.init(), or pass offload=True."
@@ -37,12 +37,12 @@ def for_devices(group: dist.ProcessGroup | None, device: torch.device) -> Any:
 
 
 def _copy(group: dist.ProcessGroup, device: torch.device) -> Any:
-    if not group._get_backend(device).supports_splitting:
+    if not backend_for(group, device).supports_splitting:
         return _remade(group, dist.get_backend_config(group))
     # Unlike new_group, this leaves alone the count from which torch names everyone's groups.
     number = group.get_group_store().add(f"shoal-optimizers/{group.rank()}", 1)
     name = f"{group.group_name}/optimizer-{number}"
-    if isinstance(backend := group._get_backend(device), dist.ProcessGroupGloo):
+    if isinstance(backend := backend_for(group, device), dist.ProcessGroupGloo):
         return copy_of_gloo(group, backend, name)
     return group.split_group(list(range(group.size())), group_name=name)  # type: ignore[arg-type]
 

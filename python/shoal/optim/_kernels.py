@@ -2,14 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from shoal import _gpu
-
-if TYPE_CHECKING:
-    from shoal.optim._passes import Piece
+from shoal.optim._parameters import Piece
 
 
 def measure_address(device: torch.device) -> int:
@@ -31,9 +28,7 @@ def measure(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
     return results
 
 
-def update(
-    pieces: Sequence["Piece"], factor: torch.Tensor, skip: torch.Tensor
-) -> Sequence["Piece"]:
+def update(pieces: Sequence[Piece], factor: torch.Tensor, skip: torch.Tensor) -> Sequence[Piece]:
     """Returns the pieces that there is no kernel for."""
     if not _gpu.has_kernels(factor):
         return pieces

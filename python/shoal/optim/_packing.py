@@ -1,6 +1,6 @@
-"""The 8-bit moments of src/kernels/packing.h in torch's operators, for devices with no kernels.
+"""The 8-bit moments of src/kernels/float8/packing.h in torch's operators, where no kernel serves.
 
-The names are those of src/kernels/float8.h. A packed tensor is uint8, and has whole blocks.
+The names are those of src/kernels/float8/float8.h. A packed tensor is uint8, and has whole blocks.
 """
 
 from dataclasses import dataclass

@@ -6,10 +6,13 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
+
+from shoal._compat.modules import is_constructed
+from shoal._compat.tensors import local_part
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -54,8 +57,23 @@ class Shard:
     packed: dict[str, PackedMoment] = field(default_factory=dict)
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+class Piece(NamedTuple):
+    """A rank's part of one parameter, as `UpdateArgs` and `PackedMoments` describe it in C++.
+
+    The gradient has the weights' type or their wide type, and the state has the wide type. State
+    that the settings do not need is None. Moments in 8 bits are uint8, in whole blocks.
+    """
+
+    settings: Any  # A native.UpdateSettings. The pieces of a parameter group have the same object.
+    step: int  # Counting this one. It is negative for SGD that has never had momentum.
+    parameter: int
+    first_element: int
+    weights: torch.Tensor
+    gradient: torch.Tensor
+    master: torch.Tensor | None
+    first_moment: torch.Tensor | None
+    second_moment: torch.Tensor | None
+    largest_second_moment: torch.Tensor | None
 
 
 def local_gradient(parameter: DTensor) -> torch.Tensor | None:
@@ -130,7 +148,7 @@ def describe(parameter: torch.Tensor) -> str:
     names = [
         name
         for module in modules
-        if "_modules" in vars(module)
+        if is_constructed(module)
         for name, candidate in module.named_parameters()
         if candidate is parameter
     ]

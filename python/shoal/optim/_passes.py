@@ -6,33 +6,22 @@ with any alignment and any length, zero included. Work goes to the current strea
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from shoal._compat.optimizers import (
+    foreach_copy_,
+    foreach_norm,
+    fused_adam_,
+    fused_adamw_,
+    fused_sgd_,
+)
 from shoal.optim import _kernels, _packing
+from shoal.optim._parameters import Piece as Piece
 
 # About how many elements are updated at a time, which bounds the temporary memory.
 _BATCH = 2**16 * _packing.BLOCK
-
-
-class Piece(NamedTuple):
-    """A rank's part of one parameter, as `UpdateArgs` and `PackedMoments` describe it in C++.
-
-    The gradient has the weights' type or their wide type, and the state has the wide type. State
-    that the settings do not need is None. Moments in 8 bits are uint8, in whole blocks.
-    """
-
-    settings: Any  # A native.UpdateSettings. The pieces of a parameter group have the same object.
-    step: int  # Counting this one. It is negative for SGD that has never had momentum.
-    parameter: int
-    first_element: int
-    weights: torch.Tensor
-    gradient: torch.Tensor
-    master: torch.Tensor | None
-    first_moment: torch.Tensor | None
-    second_moment: torch.Tensor | None
-    largest_second_moment: torch.Tensor | None
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
@@ -46,7 +35,7 @@ def sum_of_squares(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
     by_type = defaultdict(list)
     for gradient in gradients:
         by_type[gradient.dtype].append(gradient)
-    norms = [n for same in by_type.values() for n in torch._foreach_norm(same, 2, torch.float64)]
+    norms = [n for same in by_type.values() for n in foreach_norm(same, 2, torch.float64)]
     return torch.stack(norms).square().sum()
 
 
@@ -106,7 +95,7 @@ def _update_alike(pieces: list[Piece], factor: torch.Tensor, skip: torch.Tensor)
     }
     means, squares = column("first_moment"), column("second_moment")
     if not squares:
-        torch._fused_sgd_(
+        fused_sgd_(
             *operands,
             means,
             momentum=settings.beta1,
@@ -120,7 +109,7 @@ def _update_alike(pieces: list[Piece], factor: torch.Tensor, skip: torch.Tensor)
         if is_packed:
             means = list(map(_packing.FIRST_MOMENT.unpack, means, counts))
             squares = list(map(_packing.SECOND_MOMENT.unpack, squares, counts))
-        (torch._fused_adamw_ if settings.decoupled_decay else torch._fused_adam_)(
+        (fused_adamw_ if settings.decoupled_decay else fused_adam_)(
             *operands,
             means,
             squares,
@@ -135,7 +124,7 @@ def _update_alike(pieces: list[Piece], factor: torch.Tensor, skip: torch.Tensor)
         for piece, mean, square in zip(pieces, means, squares, strict=True) if is_packed else ():
             _pack_moments(piece, mean, square)
     if masters:
-        torch._foreach_copy_(weights, masters)
+        foreach_copy_(weights, masters)
 
 
 def _pack_moments(piece: Piece, mean: torch.Tensor, square: torch.Tensor) -> None:

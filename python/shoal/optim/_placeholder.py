@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-aten = torch.ops.aten
+from shoal._compat import tensors
 
 _ALTERNATIVES = (
     "The gradient is sharded over the ranks, and .grad is a placeholder without values. It "
@@ -25,10 +25,10 @@ class ShardedGradient(torch.Tensor):
     _optimizer: "weakref.ref[Any]"
     _index: int
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = tensors.no_torch_function
 
     def __new__(cls, like: torch.Tensor, optimizer: object, index: int) -> "ShardedGradient":
-        self = torch.Tensor._make_wrapper_subclass(
+        self = tensors.make_wrapper_subclass(
             cls, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device
         )
         self._optimizer = weakref.ref(optimizer)
@@ -77,12 +77,10 @@ class ShardedGradient(torch.Tensor):
     ) -> Any:
         name = func.overloadpacket.__name__
         kwargs = kwargs or {}
-        if name in ("_foreach_norm", "_foreach_zero_", "_foreach_mul_", "_foreach_div_"):
-            each = aten.linalg_vector_norm if name == "_foreach_norm" else None
-            each = each or getattr(aten, name.removeprefix("_foreach_"))
+        if each := tensors.FOREACH_OPERATORS.get(func.overloadpacket):
             columns = (arg if isinstance(arg, list) else [arg] * len(args[0]) for arg in args)
             results = [each(*row, **kwargs) for row in zip(*columns, strict=True)]
-            return results if name == "_foreach_norm" else None
+            return results if each is torch.ops.aten.linalg_vector_norm else None
 
         self, *rest = args
         if isinstance(self, cls):
@@ -97,7 +95,7 @@ class ShardedGradient(torch.Tensor):
             order = rest[0] if rest else 2
             if name == "linalg_vector_norm" and order in (2, math.inf) and len(rest) <= 1:
                 return self._norm(order, kwargs.get("dtype"))
-        advice = _SCALER if name.startswith("_amp_") else _ALTERNATIVES
+        advice = _SCALER if tensors.is_grad_scalers(func) else _ALTERNATIVES
         raise RuntimeError(f"shoal: {func} was called on a parameter's .grad. {advice}")
 
 

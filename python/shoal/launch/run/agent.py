@@ -12,47 +12,52 @@ from typing import Any
 
 import torch
 from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec, WorkerState
-from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-from torch.distributed.elastic.multiprocessing.api import _terminate_process_handler
 from torch.distributed.elastic.rendezvous import RendezvousError
 
 from shoal import _settings
 from shoal._command import CommandError
+from shoal._compat.elastic import AgentBase, raise_signal_exception
 from shoal._library import core
 from shoal.launch.run import supervisor
-from shoal.launch.run.failures import Failure, Notes, describe_first, describe_later, is_settled
+from shoal.launch.run.failures import (
+    Failure,
+    FailureLog,
+    describe_first,
+    describe_later,
+    is_settled,
+)
 from shoal.launch.run.nodes import Nodes, choose_rendezvous
 
 
-class _Agent(LocalElasticAgent):
+class _Agent(AgentBase):
     """Also reports failures in order, and fails when another node does."""
 
-    def __init__(self, spec: WorkerSpec, notes: Notes) -> None:
+    def __init__(self, spec: WorkerSpec, log: FailureLog) -> None:
         super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull))
         self.status = 1
-        self._notes = notes
+        self._log = log
         self._nodes = spec.rdzv_handler if isinstance(spec.rdzv_handler, Nodes) else None
 
     def pass_on(self, number: int, _frame: object) -> None:
-        for group in self._pcontext.pids().values() if self._pcontext else ():
+        for group in self.processes.pids().values() if self.processes else ():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(group, number)
 
-    def _start_workers(self, worker_group: WorkerGroup) -> Any:
-        self._notes.clear()
+    def start_workers(self, worker_group: WorkerGroup) -> Any:
+        self._log.clear()
         self._own_result = RunResult(WorkerState.HEALTHY)
         self._first: Failure | None = None
-        return super()._start_workers(worker_group)
+        return super().start_workers(worker_group)
 
-    def _restart_workers(self, worker_group: WorkerGroup) -> None:
-        self._store = worker_group.store = None  # The next store may want the same port.
-        super()._restart_workers(worker_group)
+    def restart_workers(self, worker_group: WorkerGroup) -> None:
+        self.store = worker_group.store = None  # The next store may want the same port.
+        super().restart_workers(worker_group)
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+    def monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         if self._own_result.state == WorkerState.HEALTHY:
-            self._own_result = super()._monitor_workers(worker_group)
-        result, failures = self._own_result, self._notes.failures()
+            self._own_result = super().monitor_workers(worker_group)
+        result, failures = self._own_result, self._log.failures()
         if result.state not in (WorkerState.HEALTHY, WorkerState.SUCCEEDED):
             self._report(result, failures)
             return result
@@ -67,37 +72,37 @@ class _Agent(LocalElasticAgent):
         self._report(result, failures)
         return RunResult(WorkerState.FAILED)
 
-    def _exit_barrier(self) -> None:
+    def exit_barrier(self) -> None:
         if not self._nodes:
-            super()._exit_barrier()  # type: ignore[no-untyped-call]
+            super().exit_barrier()
 
     def _show_first(self, failure: Failure) -> None:
         if not self._first:
             self._first = failure
-            is_alone = self._worker_group.group_world_size == 1
+            is_alone = self.get_worker_group().group_world_size == 1
             sys.stderr.write(describe_first(failure, "" if is_alone else " on this node"))
 
     def _report(self, result: RunResult, failures: list[Failure]) -> None:
-        # A supervisor that was killed has left no note, and has not ended what its rank started.
+        # A supervisor that was killed has logged nothing, and has not ended what its rank started.
         for rank, ended in result.failures.items():
             if ended.exitcode == -signal.SIGKILL:
                 failures.insert(0, Failure(rank, time.monotonic(), ended.exitcode))
                 supervisor.end_descendants()
-        unnoted = (Failure(rank, 0, ended.exitcode) for rank, ended in result.failures.items())
-        if first := next(iter(failures or unnoted), None):
+        unlogged = (Failure(rank, 0, ended.exitcode) for rank, ended in result.failures.items())
+        if first := next(iter(failures or unlogged), None):
             self._show_first(first)
         sys.stderr.write(describe_later([one for one in failures if one != self._first]))
         self.status = self._first.status if self._first else 1
-        if self._remaining_restarts:
-            most = self._worker_group.spec.max_restarts
-            sys.stderr.write(f"shoal: restart {most - self._remaining_restarts + 1} of {most}\n")
+        if self.remaining_restarts:
+            most = self.get_worker_group().spec.max_restarts
+            sys.stderr.write(f"shoal: restart {most - self.remaining_restarts + 1} of {most}\n")
 
 
 def run_node(options: argparse.Namespace, kind: str, words: list[str]) -> None:
     if not _settings.verbose():
         logging.disable(logging.ERROR)
     # The agent sets this only as it starts the ranks, and a container's first process has none.
-    signal.signal(signal.SIGTERM, _terminate_process_handler)
+    signal.signal(signal.SIGTERM, raise_signal_exception)
     try:
         status = _run_agent(options, kind, words)
     except SignalException as stop:
@@ -115,10 +120,10 @@ def _run_agent(options: argparse.Namespace, kind: str, words: list[str]) -> int:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")
 
-    ranks, notes = _count_ranks(options.nproc_per_node), Notes()
+    ranks, log = _count_ranks(options.nproc_per_node), FailureLog()
     seats, threads = core.seat() * ranks, core.threads_in_environment()
     places = [core.place(seats, rank, threads) for rank in range(ranks)]
-    settings = {"kind": kind, "agent": os.getpid(), "notes": notes.path, "places": places}
+    settings = {"kind": kind, "agent": os.getpid(), "failure_log": log.path, "places": places}
     arguments = ["-u", supervisor.__file__, json.dumps(settings, separators=(",", ":")), *words]
     spec = WorkerSpec(
         role="default",
@@ -129,7 +134,7 @@ def _run_agent(options: argparse.Namespace, kind: str, words: list[str]) -> int:
         max_restarts=options.max_restarts,
     )
     supervisor.adopt_orphans()
-    agent = _Agent(spec, notes)
+    agent = _Agent(spec, log)
     # Schedulers send these to ask for a checkpoint before the time limit.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, agent.pass_on)

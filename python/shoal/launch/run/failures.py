@@ -1,4 +1,4 @@
-"""Which of a node's ranks failed first, from the notes that they and their supervisors leave."""
+"""Which of a node's ranks failed first, from what they and their supervisors log."""
 
 import json
 import os
@@ -30,8 +30,8 @@ class Failure:
         return f"exit status {self.code}"
 
 
-class Notes:
-    """A file with no name, to which each note is appended as one line of JSON."""
+class FailureLog:
+    """A file with no name, to which each failure is appended as one line of JSON."""
 
     def __init__(self) -> None:
         self._descriptor = create_memory_file("shoal-failures")
@@ -43,8 +43,8 @@ class Notes:
     def failures(self) -> list[Failure]:
         """One for each rank that has failed, the first to fail first."""
         with open(self.path) as file:
-            notes = [Failure(**json.loads(line)) for line in file if line.endswith("\n")]
-        earliest = {note.rank: note for note in reversed(notes)}.values()
+            logged = [Failure(**json.loads(line)) for line in file if line.endswith("\n")]
+        earliest = {one.rank: one for one in reversed(logged)}.values()
         return sorted(earliest, key=lambda one: one.time - _HEAD_START_SECONDS * (one.text is None))
 
 

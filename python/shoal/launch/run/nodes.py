@@ -12,10 +12,10 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
     registry,
 )
-from torch.distributed.elastic.rendezvous.utils import _parse_rendezvous_config
 
 from shoal import launch
 from shoal._command import CommandError
+from shoal._compat.elastic import parse_rendezvous_config
 from shoal._library import core
 from shoal.launch._torch_store import LOOPBACK, await_key, open_torch_store
 
@@ -37,32 +37,32 @@ class Nodes(RendezvousHandler):
     def next_rendezvous(self) -> RendezvousInfo:
         self.shutdown()
         node = self.node
-        self._meeting = self._stack.enter_context(launch.meet(node, self._timeout))
+        self._rendezvous = self._stack.enter_context(launch.meet(node, self._timeout))
         self._finished = 0
-        store = open_torch_store(node, self._meeting, self._timeout, self._store_port)
+        store = open_torch_store(node, self._rendezvous, self._timeout, self._store_port)
         # Node 0 learns from another which of its addresses can be reached.
         if node.rank == node.size - 1:
-            self._meeting.set("address", self._meeting.host() or LOOPBACK)
-        address = self._meeting.host() or await_key(self._meeting, "address", self._timeout)
+            self._rendezvous.set("address", self._rendezvous.host() or LOOPBACK)
+        address = self._rendezvous.host() or await_key(self._rendezvous, "address", self._timeout)
         return RendezvousInfo(store, node.rank, node.size, RendezvousStoreInfo(address, store.port))
 
     def lost_node(self) -> int | None:
         """A node that has failed or died. One that has finished stays until all have."""
         try:
-            left = self._meeting.find(core.LEFT_KEY)
-            return None if left is None or self._meeting.find("finished") else int(left)
+            left = self._rendezvous.find(core.LEFT_KEY)
+            return None if left is None or self._rendezvous.find("finished") else int(left)
         except RuntimeError:
             return 0
 
     def finish(self) -> bool:
         """Says that this node's ranks have succeeded. Returns whether every node's have."""
         with contextlib.suppress(RuntimeError):  # lost_node() tells.
-            self._meeting.set(f"finished-{self.node.rank}", "yes")
-            while self.node.rank == 0 and self._meeting.find(f"finished-{self._finished}"):
+            self._rendezvous.set(f"finished-{self.node.rank}", "yes")
+            while self.node.rank == 0 and self._rendezvous.find(f"finished-{self._finished}"):
                 self._finished += 1
             if self._finished == self.node.size:
-                self._meeting.set("finished", "yes")
-            return bool(self._meeting.find("finished"))
+                self._rendezvous.set("finished", "yes")
+            return bool(self._rendezvous.find("finished"))
         return False
 
     def shutdown(self) -> bool:
@@ -98,7 +98,7 @@ def choose_rendezvous(options: argparse.Namespace) -> RendezvousHandler:
             os.environ.get("PET_RDZV_ID", "none"),
             least,
             most,
-            **_parse_rendezvous_config(os.environ.get("PET_RDZV_CONF", "")),
+            **parse_rendezvous_config(os.environ.get("PET_RDZV_CONF", "")),
         )
         return registry.get_rendezvous_handler(parameters)
     if least != most:

@@ -1,6 +1,6 @@
 """The parent of one rank: `supervisor.py SETTINGS WORD...`. It imports nothing of Shoal.
 
-It binds the rank, marks its output, notes when and how it failed, and ends all that the rank has
+It binds the rank, marks its output, logs when and how it failed, and ends all that the rank has
 started. torchrun's agent gives the two a process group, which it signals as a whole.
 """
 
@@ -31,10 +31,10 @@ def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
-def _note_failure(settings: dict[str, Any], when: float, code: int, text: str | None) -> None:
+def _log_failure(settings: dict[str, Any], when: float, code: int, text: str | None) -> None:
     line = json.dumps({"rank": settings["rank"], "time": when, "code": code, "text": text}) + "\n"
-    with contextlib.suppress(OSError), open(settings["notes"], "ab", buffering=0) as notes:
-        notes.write(line.encode())
+    with contextlib.suppress(OSError), open(settings["failure_log"], "ab", buffering=0) as log:
+        log.write(line.encode())
 
 
 def _run_as_main(kind: str, name: str) -> None:
@@ -66,13 +66,13 @@ def _be_rank(settings: dict[str, Any], words: list[str]) -> None:
     try:
         _run_as_main(settings["kind"], words[0])
     except BaseException as error:
-        # Noted now: the peers fail as this rank shuts down, and may well be gone before it is.
+        # Logged now: the peers fail as this rank shuts down, and may well be gone before it is.
         when = time.monotonic()
         if os.getpid() != rank:
             raise
         code, text = _ending(error)
         if code:
-            _note_failure(settings, when, code, text)
+            _log_failure(settings, when, code, text)
         sys.exit(code)
 
 
@@ -129,7 +129,7 @@ def end_descendants() -> None:
             os.wait()
 
 
-def _keep(settings: dict[str, Any], rank: int, pipes: dict[int, tuple[int, int]]) -> NoReturn:
+def _supervise(settings: dict[str, Any], rank: int, pipes: dict[int, tuple[int, int]]) -> NoReturn:
     is_stopping = False
 
     def on_stop(*_: object) -> None:
@@ -156,7 +156,7 @@ def _keep(settings: dict[str, Any], rank: int, pipes: dict[int, tuple[int, int]]
         pass
     code = os.waitstatus_to_exitcode(ended[1])
     if code and not is_stopping:
-        _note_failure(settings, time.monotonic(), code, None)
+        _log_failure(settings, time.monotonic(), code, None)
     end_descendants()
     for copier in copiers:
         copier.join()
@@ -182,7 +182,7 @@ def main() -> None:
         return
     pipes = {target: os.pipe() for target in (1, 2) if os.environ["WORLD_SIZE"] != "1"}
     if rank := os.fork():
-        _keep(settings, rank, pipes)
+        _supervise(settings, rank, pipes)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     for target, (reader, writer) in pipes.items():
         os.dup2(writer, target)
