@@ -23,9 +23,9 @@ from benchmarks.training import memory as training_memory
 from benchmarks.training.options import TrainingOptions, add_training_options
 from benchmarks.wide import sections as wide
 from shoal._command import list_of, one_of, positive_float, positive_int, run_command
-from shoal.launch._spawn import usable_cores
 from shoal.bench.cells import MAIN_COLLECTIVES
 from shoal.bench.sizes import parse_size
+from shoal.launch._spawn import usable_cores
 
 _SECTIONS = {
     "mpi": against_mpi.run,

@@ -11,8 +11,8 @@ from benchmarks.mpi_libraries import LIBRARIES, Mpi, prefix_of
 from benchmarks.plan import BUILD, MAIN_SUITE, Plan, Timings, collect
 from benchmarks.report import Speedups, Targets, only, print_timings, speedups
 from shoal._command import CommandError
-from shoal.launch._spawn import usable_cores
 from shoal.bench.cells import Cell, Result
+from shoal.launch._spawn import usable_cores
 
 _RANKS = 2
 _BARRIER_UP_TO = 4 * 2**10

@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from benchmarks.plan import MAIN_SUITE, Plan
 from benchmarks.report import Targets, print_table
-from shoal.launch._spawn import spawn
 from shoal.bench.cells import Cell
 from shoal.bench.measure import new_group
 from shoal.bench.sizes import format_size
 from shoal.bench.workload import Workload
+from shoal.launch._spawn import spawn
 
 _IDLE_GROUPS = 16
 _IDLE_LIMIT_MIB = 1

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from benchmarks.deepspeed_peer import deepspeed_contender
 from benchmarks.plan import MAIN_SUITE, Plan, Timings, collect
 from benchmarks.report import Targets, print_timings, speedups
-from shoal.launch._spawn import Place, spawn, usable_cores
 from shoal.bench.cells import Cell, Result
 from shoal.bench.lockstep import Lockstep
 from shoal.bench.measure import backend_contender, measure
+from shoal.launch._spawn import Place, spawn, usable_cores
 
 _INTRODUCTION = """## Through torch.distributed, against Gloo and DeepSpeed
 

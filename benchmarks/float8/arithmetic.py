@@ -13,8 +13,8 @@ from benchmarks.plan import Plan
 from benchmarks.report import Targets, print_table
 from benchmarks.training.timing import median_seconds
 from benchmarks.training.trainers import keep_freed_memory
-from shoal.launch._spawn import spawn
 from shoal.float8._recipes import RECIPES
+from shoal.launch._spawn import spawn
 
 _E4M3 = torch.float8_e4m3fn
 _SMALL, _LARGE = (25, 40), (4096, 4096)

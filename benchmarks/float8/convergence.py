@@ -14,10 +14,10 @@ import shoal
 from benchmarks.plan import BUILD, Plan
 from benchmarks.report import Targets, print_table
 from shoal._command import CommandError
-from shoal.launch._spawn import spawn
 from shoal.demo.model import Gpt
 from shoal.demo.text import python_reference
 from shoal.float8._recipes import RECIPES
+from shoal.launch._spawn import spawn
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "float32": {},

@@ -12,8 +12,8 @@ from benchmarks.hosts import INTERFACE, Host, make_hosts, write_remote_shell
 from benchmarks.mpi_libraries import Mpi
 from benchmarks.plan import Timings, collect
 from shoal._command import CommandError
-from shoal.launch._spawn import usable_cores
 from shoal.bench.cells import Cell
+from shoal.launch._spawn import usable_cores
 
 GIGABIT = 10**9
 

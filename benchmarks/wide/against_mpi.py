@@ -7,8 +7,8 @@ from benchmarks.collectives import against_mpi
 from benchmarks.mpi_libraries import LIBRARIES
 from benchmarks.plan import Plan, collect
 from benchmarks.report import Targets
-from benchmarks.wide.timings import Timings
 from benchmarks.wide.cells import plain_cases
+from benchmarks.wide.timings import Timings
 from shoal.launch._spawn import usable_cores
 
 _DTYPES = ("float64", "int8", "uint8", "int16", "int32", "int64")

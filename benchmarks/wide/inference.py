@@ -46,8 +46,8 @@ def run_decoder(plan: Plan, targets: Targets) -> None:
     for precision in plan.inference.precisions:
         contenders = [it for it in BY_PRECISION[precision] if it.ranks == 1]
         rates = speed.measure(model, contenders, _WORKLOADS, plan.training.rounds)
-        peers = [rates[it] for it in contenders if it.engine != "Shoal"]
-        for ours in (it for it in contenders if it.engine == "Shoal"):
+        peers = [rates[it] for it in contenders if it.runtime != "Shoal"]
+        for ours in (it for it in contenders if it.runtime == "Shoal"):
             for name, rate in rates[ours].items():
                 timings.add(ours.weights, name, 1 / rate, 1 / max(peer[name] for peer in peers))
     timings.print(targets)

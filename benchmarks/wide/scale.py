@@ -15,8 +15,8 @@ from benchmarks.report import Targets, print_table
 from benchmarks.training.checkpoint import extra_mebibytes
 from benchmarks.training.timing import median_seconds
 from benchmarks.wide.timings import format_seconds
-from shoal.launch._spawn import spawn
 from shoal.bench.measure import new_group
+from shoal.launch._spawn import spawn
 
 _INTRODUCTION = """### At ten times the size
 

@@ -11,14 +11,14 @@ import torch.distributed as dist
 
 from benchmarks.plan import Plan
 from benchmarks.report import Targets
-from benchmarks.wide.timings import Timings
 from benchmarks.wide.cells import Case, cases_of, plain_cases
+from benchmarks.wide.timings import Timings
 from shoal._command import CommandError
-from shoal.launch._spawn import spawn
 from shoal.bench.cells import ITEM_SIZES
 from shoal.bench.lockstep import Lockstep
 from shoal.bench.measure import Contender, measure, new_group
 from shoal.bench.workload import Allocate, Call, Workload
+from shoal.launch._spawn import spawn
 
 _METHOD = """\
 Gloo gets tensors with gaps wrong, and refuses int16. For those its time is that of the

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from shoal.checkpoint._regions import Region, Part, cut_range, dense_strides, tile
+from shoal.checkpoint._regions import Part, Region, cut_range, dense_strides, tile
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (3, 1, 4), (2, 3, 2)])
