@@ -1,3 +1,4 @@
+include(cmake/require_toolchain.cmake)
 cmake_minimum_required(VERSION 4.4)
 project(shoal VERSION 0.1.0 LANGUAGES CXX)
 
@@ -15,7 +16,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-include(cmake/require_compiler.cmake)
+require_compiler()
 
 # Contraction would let the compiler round differently on each CPU.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off>")

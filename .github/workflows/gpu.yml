@@ -8,12 +8,17 @@ on:
     paths:
       - .github/workflows/gpu.yml
       - Makefile
+      - CMakeLists.txt
+      - cmake/**
+      - pyproject.toml
+      - scripts/gpu_host_packages.txt
+      - scripts/install_toolchain.sh
       - scripts/pack_gpu.sh
-      - src/gpu/**
       - src/kernels/**
-      - src/sharding/**
+      - src/training/**
       - bindings/gpu/**
       - bindings/torch/**
+      - python/shoal/_compat/**
       - python/shoal/_devices.py
       - python/shoal/_gpu.py
       - python/shoal/_init.py
@@ -40,7 +45,13 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
-      - run: make pack-gpu
+      - run: apt-get update && apt-get install -y --no-install-recommends bzip2 curl
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      # The container's g++-13 stays, as nvcc's host compiler.
+      - run: scripts/install_toolchain.sh /opt/toolchain
+      - run: . /opt/toolchain/activate && make pack-gpu
       - uses: actions/upload-artifact@v4
         with:
           name: shoal-gpu
