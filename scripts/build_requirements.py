@@ -1,6 +1,6 @@
 """Prints the build requirements, which a build without isolation must install by itself."""
 
-import tomli
+import tomllib
 
 with open("pyproject.toml", "rb") as file:
-    print(*tomli.load(file)["build-system"]["requires"], sep="\n")
+    print(*tomllib.load(file)["build-system"]["requires"], sep="\n")

@@ -11,8 +11,6 @@ shift 2
 
 private_apt "${foreign[@]}" update
 private_apt "${foreign[@]}" install --download-only --no-install-recommends "$@"
-# The cross compiler has the C library's headers, of a revision that these would contradict.
-rm -f "$apt_state"/archives/libc6-dev_*.deb
 for package in "$apt_state"/archives/*.deb; do dpkg --extract "$package" "$folder"; done
 
 # An absolute link would lead out to this system's files.

@@ -8,8 +8,10 @@ foreach(layer host kernels transport rendezvous collectives training inference r
   target_include_directories(${layer}_test PRIVATE ${PROJECT_SOURCE_DIR}/src .)
   target_link_libraries(${layer}_test
     PRIVATE shoal hwy::hwy GTest::gmock GTest::gtest_main)
-  add_test(NAME ${layer} COMMAND ${layer}_test)
-  set_tests_properties(${layer} PROPERTIES TIMEOUT 900)
+  if(NOT layer STREQUAL "rdma")
+    add_test(NAME ${layer} COMMAND ${layer}_test)
+    set_tests_properties(${layer} PROPERTIES TIMEOUT 900)
+  endif()
 endforeach()
 
 # The same tests again, with the ranks dealt to uneven nodes that are joined by UCX.
@@ -20,8 +22,15 @@ foreach(layer collectives training)
     TIMEOUT 900 ENVIRONMENT SHOAL_SPLIT=0,1,0,2,1,0,3,0,2)
 endforeach()
 
-# It needs the device that `make test-rdma` provides.
-set_tests_properties(rdma PROPERTIES DISABLED ON)
+# The long suites run those programs on another kind of machine. A preset chooses one by its label.
+option(SHOAL_LONG_TESTS "Enable the tests that have the label `long`" OFF)
+add_test(NAME rdma WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+  COMMAND bash tests/rdma/guest.sh build/guest tests/rdma/suite.sh ${CMAKE_CURRENT_BINARY_DIR})
+add_test(NAME confined COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/machines/confine.sh ${PROJECT_BINARY_DIR})
+foreach(suite rdma confined)
+  set_tests_properties(${suite} PROPERTIES
+    LABELS "long;${suite}" TIMEOUT 7200 DISABLED $<NOT:$<BOOL:${SHOAL_LONG_TESTS}>>)
+endforeach()
 
 # The kernels start no threads.
 if(SHOAL_SANITIZE STREQUAL "thread")

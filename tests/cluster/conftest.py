@@ -1,4 +1,4 @@
-"""The long tests of `make test-cluster` and `make test-kubernetes`."""
+"""What the demo must print, however it is started."""
 
 import re
 import sys

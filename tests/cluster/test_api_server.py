@@ -12,7 +12,12 @@ import yaml
 from launchers import PEERS, Process, eventually
 from operators import EVERY_OPTION, KINDS, TRICKY, deploy, shoal_job
 
-from benchmarks.hosts import make_hosts
+from benchmarks.hosts import make_hosts, why_no_hosts
+
+pytestmark = [
+    pytest.mark.long(suite="kubernetes"),
+    pytest.mark.skipif(not os.environ.get("CRDS"), reason="CRDS names no folder of CRDs"),
+]
 
 PROGRAMS = PEERS / "kubernetes/bin"
 SERVER = "https://127.0.0.1:6443"
@@ -20,6 +25,10 @@ SERVER = "https://127.0.0.1:6443"
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
+    if not PROGRAMS.exists():
+        pytest.skip("`make test-long SUITE=kubernetes` has not installed the server")
+    if reason := why_no_hosts():
+        pytest.skip(reason)
     folder, token = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex()
     (folder / "tokens.csv").write_text(f"{token},test,test,system:masters\n")
     subprocess.run(["openssl", "genrsa", "-out", folder / "key"], check=True)

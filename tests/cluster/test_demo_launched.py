@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from launchers import NAMES, PEERS, mpirun, path_with, run, slurm_on
 
+pytestmark = pytest.mark.long(suite="cluster")
+
 WITHOUT_TORCH = [sys.executable, Path(__file__).parents[1] / "launch/without_torch.py"]
 
 

@@ -9,6 +9,8 @@ import pytest
 from launchers import PEERS, Process, kill_all_on, path_with
 from operators import KINDS, TRICKY, deploy, shoal_job
 
+pytestmark = pytest.mark.long(suite="cluster")
+
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 

@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import re
+import subprocess
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -12,10 +13,12 @@ from snippets import PAGES, ROOT, SNIPPETS, claims, snippets_of
 
 every_page = pytest.mark.parametrize("page", PAGES)
 
-MAKEFILE = "".join(path.read_text() for path in [ROOT / "Makefile", *ROOT.glob("scripts/*.mk")])
+MAKEFILE = (ROOT / "Makefile").read_text()
 TARGETS = set(re.findall(r"[\w-]+", " ".join(re.findall(r"\.PHONY:((?:.*\\\n)*.*)", MAKEFILE))))
+SUITES = set(re.findall(r"[\w-]+", re.search(r"^SUITES :=((?:.*\\\n)*.*)", MAKEFILE, re.M)[1]))
 OPTIONS_OF_OTHER_PROGRAMS = {"--bind-to", "--build-arg", "--build-context", "--index-url"}
 OPTIONS_OF_OTHER_PROGRAMS |= {"--help", "--local-rank", "--no-build-isolation", "-fsanitize"}
+OPTIONS_OF_OTHER_PROGRAMS |= {"-rP"}
 
 
 def inline(page, *kinds):
@@ -69,11 +72,21 @@ def test_make_targets(page):
     code = "\n".join(code_in(page))
     named = re.findall(r"\bmake ([a-z][\w-]*)", code) + re.findall(r"^test-[\w-]+$", code, re.M)
     assert set(named) <= TARGETS
+    assert set(re.findall(r"\bSUITE=([a-z][\w-]*)", code)) <= SUITES
 
 
-def test_every_make_target_is_listed():
-    unlisted = TARGETS - {code.removeprefix("make ") for page in PAGES for code in code_in(page)}
-    assert [target for target in unlisted if not target.startswith("system-")] == []
+def test_the_few_make_targets_are_all_listed():
+    assert len(TARGETS) <= 15
+    assert TARGETS - set(code_in("docs/commands.md")) == set()
+    shown = subprocess.check_output(["make", "help"], cwd=ROOT, text=True)
+    assert TARGETS - {line.partition(" ")[0] for line in shown.splitlines()} == set()
+
+
+def test_every_long_suite_is_listed_and_can_be_run():
+    assert SUITES - set(code_in("docs/testing.md")) == set()
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    marked = set(re.findall(r'mark\.long\(suite="([\w-]+)"\)', sources))
+    assert marked | set(re.findall(r"^([\w-]+)\.run =", MAKEFILE, re.M)) == SUITES
 
 
 @pytest.fixture(scope="module")

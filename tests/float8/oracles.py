@@ -1,6 +1,4 @@
-"""What the casts are compared with. As a script, checks every float32."""
-
-import sys
+"""What the casts are compared with."""
 
 import ml_dtypes
 import numpy as np
@@ -44,15 +42,3 @@ def check_casts(values, dtype):
     assert_same_bits(codes, clamped.to(dtype))
     theirs = clamped.numpy().astype(TYPES[dtype]).view(np.uint8)
     assert_same_bits(codes, torch.from_numpy(theirs).view(dtype))
-
-
-def check_every_float32(dtype):
-    chunk = torch.arange(2**18, dtype=torch.int32)
-    for first in range(-(2**31), 2**31, len(chunk)):
-        check_casts((chunk + first).view(torch.float32), dtype)
-    print(f"{dtype}: all 2^32 float32 inputs agree with torch and ml_dtypes", flush=True)
-
-
-if __name__ == "__main__":
-    for dtype in [getattr(torch, name) for name in sys.argv[1:]] or TYPES:
-        check_every_float32(dtype)

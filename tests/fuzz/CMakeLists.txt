@@ -4,6 +4,7 @@ cmake_minimum_required(VERSION 4.4)
 project(shoal_fuzz LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 23)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(root ${PROJECT_SOURCE_DIR}/../..)
 file(READ ${root}/CMakeLists.txt main_project)
 string(REGEX MATCH "project\\(shoal VERSION ([0-9.]+)" main_project "${main_project}")
@@ -21,5 +22,8 @@ set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr -fno-sanit
 target_compile_options(fuzz PRIVATE ${sanitizers} -gline-tables-only)
 target_compile_definitions(fuzz PRIVATE SHOAL_VERSION="${SHOAL_VERSION}" _GLIBCXX_ASSERTIONS)
 target_include_directories(fuzz PRIVATE ${root}/include ${root}/src ${root}/bindings)
+find_path(PMIX_INCLUDE_DIR pmix.h PATH_SUFFIXES pmix
+  PATHS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/pmix2/include REQUIRED)
+target_include_directories(fuzz SYSTEM PRIVATE ${PMIX_INCLUDE_DIR})
 target_link_options(fuzz PRIVATE ${sanitizers})
 target_link_libraries(fuzz PRIVATE hwloc ${root}/build/python/libshoal.so)

@@ -61,9 +61,12 @@ SEEDS = {
     ],
     "packing": [pack("a", "", pack("b", "c"))],
     "discovery": [f"{CARD}|{pack('y', '0')}|{pack('key', 'value')}"],
-    "store_values": [f"{VERSION} socket 1 2 0 {discovery}" for discovery in (0, 1)] + [pack("3", "why")],
+    "store_values": [f"{VERSION} socket 1 2 0 {discovery}" for discovery in (0, 1)]
+    + [pack("3", "why")],
     "all_gather": [pack(VERSION, "2", CARD), pack(VERSION, "2", "why", "3")],
-    "link_messages": [b"|".join([message(2), message(2, 1), message(kind, 1)]) for kind in range(7)],
+    "link_messages": [
+        b"|".join([message(2), message(2, 1), message(kind, 1)]) for kind in range(7)
+    ],
     "messages": [
         b"|".join([record(0), record(3, 0, bytes(8)), record(3, 0, bytes(8)), record(1)]),
         b"|".join([record(0, 0, bytes(16)), record(0, 1, bytes(16)), record(0, 2), record(2)]),

@@ -36,4 +36,4 @@ export HOME=$scratch/home LD_LIBRARY_PATH=$scratch/build
 exec $leave bash -ec '
   echo "User $(id -u), $(ulimit -Hn) descriptors, /dev/shm of" $(df -h --output=size /dev/shm | tail -1)
   test "$(id -u)" != 0 -a ! -w "$HOME"
-  exec ctest --output-on-failure --no-tests=error "$@"' - "$@"
+  exec ctest --output-on-failure --no-tests=error --label-exclude long "$@"' - "$@"

@@ -10,7 +10,7 @@ if [[ ${1:-} != --inside ]]; then
 fi
 shift
 
-libraries=$(/sbin/ldconfig -p | awk '/^\tlib(fmt|hwy|hwloc|udev|xxhash|uc[mpst]|g?omp)\./ { print $NF }')
+libraries=$(/sbin/ldconfig -p | awk '/^\tlib(hwy|hwloc|udev|xxhash|uc[mpst]|g?omp)\./ { print $NF }')
 compilers=$(type -aP cc c++ gcc g++ clang clang++ as ld cmake || true)
 for file in $(realpath $libraries $compilers | sort --unique); do mount --bind /dev/null "$file"; done
 exec "$@"

@@ -1,10 +1,11 @@
 #!/bin/bash
 # Installs Shoal in one of the ways of docs/installing.md, into a new environment outside the
-# checkout, and uses it there. The last two take the last commit.
+# checkout, and uses it there. `git` and `own-torch` take the last commit.
 #
 #   install.sh wheel
 #   install.sh git
-#   install.sh own-torch VERSION|PYTHON [PYTEST ARGUMENT...]
+#   install.sh own-torch [VERSION|PYTHON [PYTEST ARGUMENT...]]
+#   install.sh clang
 set -euo pipefail
 checkout=$PWD
 scratch=$(mktemp -d)
@@ -50,11 +51,14 @@ git)
   use
   ;;
 own-torch)
-  if [[ -x $2 ]]; then
-    "$2" -m venv --system-site-packages venv
+  torch=${2:-2.11} tests=("${@:3}")
+  ((${#tests[@]})) ||
+    tests=(tests/{backend,optim,checkpoint,engine,float8,inference} tests/launch/test_run.py)
+  if [[ -x $torch ]]; then
+    "$torch" -m venv --system-site-packages venv
   else
     new_environment
-    provide "torch==$2.*"
+    provide "torch==$torch.*"
   fi
   before=$(pip show torch | grep ^Version)
   git clone --quiet "$checkout" source
@@ -65,7 +69,17 @@ own-torch)
   provide expecttest ml_dtypes psutil pytest transformers
   provide --no-deps accelerate torchao
   cd source
-  pytest -q "${@:3}"
+  pytest -q "${tests[@]}"
+  ;;
+clang)
+  new_environment
+  cd "$checkout"
+  CXX=$checkout/scripts/clang.sh CXXFLAGS=-Werror uv build --wheel --no-build-isolation \
+    --python .venv/bin/python -C build-dir=build/clang-wheel --out-dir "$scratch" \
+    -C cmake.define.SHOAL_BUILD_BENCHMARKS=ON
+  provide --group test "$(echo "$scratch"/*.whl)[torch]"
+  # These use torch's threads, which belong to GCC's OpenMP library.
+  pytest -q tests/backend/test_threads.py tests/inference/test_decoder.py
   ;;
 *)
   exit 2

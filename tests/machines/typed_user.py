@@ -3,16 +3,13 @@
 Each ignored error must occur, or mypy reports the comment as unused.
 """
 
-from typing import TYPE_CHECKING
+from typing import assert_type
 
 import numpy as np
 import torch
 from torch import nn
 
 import shoal
-
-if TYPE_CHECKING:
-    from typing_extensions import assert_type
 
 
 def train(model: nn.Linear) -> None:

@@ -1,5 +1,5 @@
 #!/bin/bash
-# What `make test-rdma` runs in the guest.
+# What the test `rdma` runs in the guest.
 #
 #   suite.sh FOLDER_OF_TEST_PROGRAMS [GOOGLETEST_FILTER]
 set -euo pipefail

@@ -77,7 +77,8 @@ def main() -> None:
             if failure:
                 words = f"{part} --seed {options.seed} --trials {trial}"
                 words += f" --calls {options.calls}" * (part == "collectives")
-                print(f'{failure}\nTo replay it: make soak ARGS="{words}"', flush=True)
+                replay = f'make test-long SUITE=soak OPTIONS="{words}"'
+                print(f"{failure}\nTo replay it: {replay}", flush=True)
             passed += not failure
         print(f"{part}: {passed} of {len(trials)} trials passed", flush=True)
         is_clean &= passed == len(trials)

@@ -1,7 +1,4 @@
-"""Spin searches every state of each model, and must find each of the faults planted in it.
-
-large_models.py has the sizes that take longer.
-"""
+"""Spin searches every state of each model, and must find each of the faults planted in it."""
 
 import os
 import re
@@ -47,3 +44,10 @@ def test_model_and_its_mutants(model, tmp_path):
     verifier = Verifier(model, 2, tmp_path, "-O0")
     verifier.prove()
     verifier.find_mutants()
+
+
+@pytest.mark.long(suite="spin")
+@pytest.mark.parametrize("model", ["staging", "wake_ups", "messages", "bulk_slots", "deaths"])
+def test_large_model(model, tmp_path):
+    """On three ranks, three records or three bulk slots each."""
+    Verifier(model, 3, tmp_path, "-O2").prove()

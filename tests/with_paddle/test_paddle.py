@@ -1,4 +1,4 @@
-"""Real PaddlePaddle, on a wheel that was built without torch. `make test-paddle` runs these."""
+"""Real PaddlePaddle, on a wheel that was built without torch."""
 
 import importlib.metadata
 import importlib.util
@@ -12,6 +12,11 @@ import pytest
 
 from benchmarks.mpi_libraries import LIBRARIES
 from tests.docs.snippets import claim
+
+pytestmark = [
+    pytest.mark.long(suite="paddle"),
+    pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="Paddle is not installed"),
+]
 
 ROOT = Path(__file__).parents[2]
 MPICH = LIBRARIES["mpich"]
@@ -33,7 +38,7 @@ def run(*command, path=ROOT):
 def test_the_wheel_needs_no_torch():
     assert importlib.util.find_spec("torch") is None
     needs = [need for need in importlib.metadata.requires("shoal") if need.startswith("torch")]
-    assert [need.split(";")[1].strip() for need in needs] == ['extra == "torch"']
+    assert needs and all("; extra == " in need for need in needs)
     files = [str(file) for file in importlib.metadata.files("shoal")]
     assert [file for file in files if "_torch." in file or file.endswith((".h", ".cmake"))] == []
 

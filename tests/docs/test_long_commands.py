@@ -1,4 +1,4 @@
-"""`make test-docs`: the manual's commands that start many ranks, or that build."""
+"""The manual's commands that start many ranks, or that build."""
 
 import re
 import shlex
@@ -13,6 +13,8 @@ from snippets import ROOT, claim, runs
 
 from benchmarks.hosts import write_remote_shell
 from shoal._library import core
+
+pytestmark = pytest.mark.long(suite="docs")
 
 TRAIN = """
 import sys, shoal, torch

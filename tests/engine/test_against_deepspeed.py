@@ -1,8 +1,11 @@
-"""One script, run with DeepSpeed and with Shoal. `make test-deepspeed` runs this file."""
+"""One script, run with DeepSpeed and with Shoal."""
 
 import argparse
+import importlib.util
 import json
 import multiprocessing
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,8 @@ from deepspeed_script import MICRO_BATCH, Model, batch, config_for
 from ranks import run_ranks
 
 from benchmarks.deepspeed_peer import start_deepspeed
+
+pytestmark = pytest.mark.long(suite="deepspeed")
 
 STEPS = 50
 
@@ -83,6 +88,8 @@ def run_cases(rank, size, library, folder, names):
 
 @pytest.fixture(scope="module")
 def records(tmp_path_factory):
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
     folder = tmp_path_factory.mktemp("configs")
     for name, (config, _) in CASES.items():
         (folder / f"{name}.json").write_text(json.dumps(config))
@@ -114,3 +121,8 @@ def test_the_same_script_gives_the_same_numbers(records, name, layout):
         assert sum(ours["losses"][-10:]) < sum(ours["losses"][:10])
         if name.startswith("stage"):
             assert max(ours["norms"]) > CASES[name][0]["gradient_clipping"]
+
+
+@pytest.mark.skipif(not os.environ.get("CONFIGS"), reason="CONFIGS names no folder of configs")
+def test_each_real_config_trains_or_is_refused(run_script):
+    assert run_script(Path(__file__).with_name("real_configs.py"), os.environ["CONFIGS"]) == 0

@@ -1,4 +1,4 @@
-"""Published models against Transformers. `make test-models` runs this, and downloads 1.5 GB."""
+"""Published models against Transformers. They are a download of 1.5 GB."""
 
 import pytest
 import torch
@@ -8,6 +8,8 @@ from tiny_models import assert_close, notices_of
 
 import shoal
 from shoal.demo.text import python_reference
+
+pytestmark = pytest.mark.long(suite="models")
 
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 CLASSES = {

@@ -1,4 +1,4 @@
-"""The soak's short form."""
+"""The soak, in a short form and whole."""
 
 from pathlib import Path
 
@@ -20,3 +20,8 @@ def test_each_fault_in_each_phase():
         pytest.skip(reason)
     output = run_python(SOAK, "faults", "--trials=0-23", nodes=1)
     assert "24 of 24 trials passed" in output
+
+
+@pytest.mark.long(suite="soak")
+def test_the_whole_soak(run_script):
+    assert run_script(SOAK) == 0
