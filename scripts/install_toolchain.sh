@@ -25,7 +25,7 @@ ln --symbolic --force "$folder"/conda/bin/{cmake,ctest} "$folder/bin"
 
 # A process has one C++ runtime, and torch would load the system's. These two stand apart, so that
 # conda's other libraries do not replace the system's as well.
-cp --dereference "$folder"/conda/lib/{libstdc++.so.6,libgcc_s.so.1} "$folder/lib"
+cp --dereference --remove-destination "$folder"/conda/lib/{libstdc++.so.6,libgcc_s.so.1} "$folder/lib"
 cat >"$folder/activate" <<END
 export PATH="$folder/bin:\$PATH" CXX="$folder/bin/g++"
 export LD_LIBRARY_PATH="$folder/lib\${LD_LIBRARY_PATH:+:\$LD_LIBRARY_PATH}"
