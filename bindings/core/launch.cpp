@@ -80,15 +80,16 @@ void define_meeting(py::module_& module) {
 }
 
 void define_placement(py::module_& module) {
-  using host::Seat;
-  module.def("seat", [] {
-    const Seat seat = Seat::mine();
-    return py::bytes(reinterpret_cast<const char*>(&seat), sizeof seat);
+  using host::Affinity;
+  module.def("affinity", [] {
+    const Affinity affinity = Affinity::mine();
+    return py::bytes(reinterpret_cast<const char*>(&affinity), sizeof affinity);
   });
   module.def("place", [](std::string_view all, int rank, std::optional<int> chosen_threads) {
-    std::vector<Seat> seats(all.size() / sizeof(Seat));
-    std::memcpy(seats.data(), all.data(), seats.size() * sizeof(Seat));
-    const auto [mask, threads] = host::place(seats, rank, host::allowed_cpus(), chosen_threads);
+    std::vector<Affinity> affinities(all.size() / sizeof(Affinity));
+    std::memcpy(affinities.data(), all.data(), affinities.size() * sizeof(Affinity));
+    const auto [mask, threads] =
+        host::place(affinities, rank, host::allowed_cpus(), chosen_threads);
     std::vector<std::size_t> cpus;
     for (std::size_t cpu = 0; mask && cpu < mask->size(); ++cpu) {
       if ((*mask)[cpu]) cpus.push_back(cpu);

@@ -96,24 +96,25 @@ std::vector<Share> divide(std::span<const Core> cores, int ranks) {
   return shares;
 }
 
-Seat Seat::mine() {
+Affinity Affinity::mine() {
   const std::hash<std::string> hash;
   return {hash(kernel_id()), hash(kernel_id() + host_name()), std::hash<CpuSet>()(allowed_cpus())};
 }
 
-Placement place(std::span<const Seat> seats, int rank, const CpuSet& mask,
+Placement place(std::span<const Affinity> affinities, int rank, const CpuSet& mask,
                 std::optional<int> chosen_threads) {
   // OpenMP has then already narrowed this thread's mask to one place.
   if (user_binds_threads()) return {};
-  const Seat& mine = seats[rank];
-  const auto has_my_cpus = [&](const Seat& seat) {
-    return seat.machine == mine.machine && seat.mask == mine.mask;
+  const Affinity& mine = affinities[rank];
+  const auto has_my_cpus = [&](const Affinity& affinity) {
+    return affinity.machine == mine.machine && affinity.mask == mine.mask;
   };
-  const auto sharers = static_cast<int>(std::ranges::count_if(seats, has_my_cpus));
+  const auto sharers = static_cast<int>(std::ranges::count_if(affinities, has_my_cpus));
   Share share{mask, 1};
   // Reading the topology takes milliseconds, which ranks that crowd their CPUs can save.
   if (mask.count() > 1 && sharers <= static_cast<int>(mask.count())) {
-    share = divide(cores_in(mask), sharers)[std::ranges::count_if(seats.first(rank), has_my_cpus)];
+    share =
+        divide(cores_in(mask), sharers)[std::ranges::count_if(affinities.first(rank), has_my_cpus)];
   }
 
   Placement placement;
@@ -125,7 +126,7 @@ Placement place(std::span<const Seat> seats, int rank, const CpuSet& mask,
   if (chosen_threads) return placement;
   placement.threads = share.cores;
   if (const auto quota = cpu_quota(system_root())) {
-    const auto neighbours = std::ranges::count(seats, mine.container, &Seat::container);
+    const auto neighbours = std::ranges::count(affinities, mine.container, &Affinity::container);
     placement.threads =
         std::clamp(static_cast<int>(*quota / static_cast<double>(neighbours)), 1, share.cores);
   }

@@ -20,9 +20,9 @@ struct Share {
 // cores of two nodes. With too few cores they get CPUs, and with too few CPUs all get all.
 std::vector<Share> divide(std::span<const Core> cores, int ranks);
 
-// What a rank tells the others. It has one size on all.
-struct Seat {
-  static Seat mine();
+// Where a rank may run, as it tells the others. It has one size on all.
+struct Affinity {
+  static Affinity mine();
 
   std::uint64_t machine;
   std::uint64_t container;
@@ -36,7 +36,7 @@ struct Placement {
 
 // Ranks that have the same CPUs of a machine divide them, so a launcher's binding is kept. Those of
 // a container divide its quota. `mask` has this rank's CPUs, and `chosen_threads` the user's count.
-Placement place(std::span<const Seat> seats, int rank, const CpuSet& mask,
+Placement place(std::span<const Affinity> affinities, int rank, const CpuSet& mask,
                 std::optional<int> chosen_threads);
 
 // Moves every thread of this process.

@@ -21,8 +21,9 @@ struct OptimizerOptions {
   std::function<void(int bucket)> send_to_device{};
 };
 
-// Data-parallel training in which each rank keeps and updates one piece of every parameter.
-// Everything that returns no array is collective. One thread at a time may use this class.
+// ZeRO stage 2: data-parallel training in which each rank keeps and updates one piece of every
+// parameter. Everything that returns no array is collective. One thread at a time may use this
+// class.
 class Optimizer {
  public:
   Optimizer(std::unique_ptr<Exchange> exchange, OptimizerOptions options);

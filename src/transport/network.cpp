@@ -6,8 +6,8 @@
 #include <array>
 
 #include "base/fail.h"
+#include "base/poll.h"
 #include "kernels/copy/copy.h"
-#include "rendezvous/node/channel.h"
 #include "transport/links.h"
 
 namespace shoal {
@@ -239,7 +239,7 @@ void Network::await_event(bool of_network, Milliseconds limit, std::unique_lock<
   const std::array descriptors{watchdog_event_.get(), of_network ? open_->worker.descriptor() : -1};
   lock.unlock();
   if (limit != 0ms) {
-    shm::await_input(descriptors, limit);
+    await_input(descriptors, limit);
     eventfd_t count = 0;
     eventfd_read(watchdog_event_.get(), &count);
   }
@@ -253,7 +253,7 @@ void Network::close_links() {
   while (!open_->links->take_leave() && Clock::now() < deadline) {
     node_.send_heartbeat();
     if (!advance() && open_->worker.arm()) {
-      shm::await_input(std::array{open_->worker.descriptor()}, 10ms);
+      await_input(std::array{open_->worker.descriptor()}, 10ms);
     }
   }
   traffic_.connections = open_->links->count();

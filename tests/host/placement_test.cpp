@@ -80,13 +80,13 @@ TEST(Placement, CoresComeFromTheTopologyAndTheMask) {
 class OnSixtyFourCores : public ::testing::Test {
  public:
   Placement place_rank(int rank, std::optional<int> threads = std::nullopt) {
-    return place(seats, rank, parse_cpu_list("0-63"), threads);
+    return place(affinities, rank, parse_cpu_list("0-63"), threads);
   }
 
   testing::MockSystem system;
   Setting root{"SHOAL_SYSTEM_ROOT", system.root().c_str()};
   Setting topology{"HWLOC_SYNTHETIC", "pack:2 [numa] core:32 pu:1"};
-  std::vector<Seat> seats{4, Seat{1, 1, 1}};
+  std::vector<Affinity> affinities{4, Affinity{1, 1, 1}};
 };
 
 TEST_F(OnSixtyFourCores, FourRanksGetAQuarterEach) {
@@ -102,13 +102,13 @@ TEST_F(OnSixtyFourCores, ThreadsFollowTheQuotaOfEitherCgroupVersion) {
   system.write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "1300000");
   system.write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000");
   EXPECT_EQ(place_rank(0).threads, 3);
-  seats[2].container = seats[3].container = 2;
+  affinities[2].container = affinities[3].container = 2;
   EXPECT_EQ(place_rank(0).threads, 6);
 }
 
 TEST_F(OnSixtyFourCores, OnlyRanksWithTheSameCpusDivideThem) {
-  seats[0].machine = 2;
-  seats[1].mask = 2;
+  affinities[0].machine = 2;
+  affinities[1].mask = 2;
   EXPECT_EQ(place_rank(1).cpus, std::nullopt);
   EXPECT_EQ(place_rank(1).threads, 64);
   EXPECT_EQ(place_rank(3).cpus, parse_cpu_list("32-63"));

@@ -50,9 +50,9 @@ TEST_F(Meeting, RanksFormGroupsAgainAndAgainOnOnePort) {
 }
 
 TEST_F(Meeting, ValuesOfAnySizeAndContentComeBack) {
-  auto keeper = start(0, 2);
+  auto owner = start(0, 2);
   auto client = start(1, 2).get();
-  const auto server = keeper.get();
+  const auto server = owner.get();
   EXPECT_EQ(client->find("key"), std::nullopt);
   for (const std::size_t size : {0, 1, 16384, 9'000'001}) {
     std::string value(size, '\0');
@@ -66,10 +66,10 @@ TEST_F(Meeting, ValuesOfAnySizeAndContentComeBack) {
 }
 
 TEST_F(Meeting, AllWhoCameLearnWhoDidNot) {
-  auto keeper = start(0, 4, 1s);
+  auto owner = start(0, 4, 1s);
   auto guest = start(2, 4);
   const auto names_them = ThrowsMessage<Error>(HasSubstr("in vain for ranks 1, 3 to connect to"));
-  EXPECT_THAT([&] { keeper.get(); }, names_them);
+  EXPECT_THAT([&] { owner.get(); }, names_them);
   EXPECT_THAT([&] { guest.get(); }, names_them);
 }
 
@@ -82,7 +82,7 @@ TEST_F(Meeting, GivingUpNamesTheHostAndTheStage) {
 }
 
 TEST_F(Meeting, RanksThatDisagreeAreRefusedAndTheRightOnesStillMeet) {
-  auto keeper = start(0, 3);
+  auto owner = start(0, 3);
   EXPECT_THAT([&] { start(1, 2).get(); },
               ThrowsMessage<Error>(HasSubstr("expects a job of 2 ranks, and rank 0 one of 3")));
   std::array twins{start(1, 3), start(1, 3)};
@@ -95,21 +95,21 @@ TEST_F(Meeting, RanksThatDisagreeAreRefusedAndTheRightOnesStillMeet) {
 }
 
 TEST_F(Meeting, ARankThatLeftEarlyCanComeBack) {
-  auto keeper = start(0, 3);
+  auto owner = start(0, 3);
   const auto leave_at = deadline_after(200ms);
   const auto leave = [&] {
     if (Clock::now() > leave_at) throw std::logic_error("interrupted");
   };
   EXPECT_THROW((void)rank_of(1, 3).meet(30s, leave), std::logic_error);
   auto other = start(2, 3);
-  EXPECT_EQ(keeper.wait_for(100ms), std::future_status::timeout);
+  EXPECT_EQ(owner.wait_for(100ms), std::future_status::timeout);
   EXPECT_TRUE(start(1, 3).get());
   EXPECT_TRUE(other.get());
 }
 
 TEST_F(Meeting, OtherJobsAndStrayBytesAreIgnored) {
   job.job = "one";
-  auto keeper = start(0, 2);
+  auto owner = start(0, 2);
   job.job = "another";
   EXPECT_THAT([&] { start(1, 2, 200ms).get(); }, ThrowsMessage<Error>(HasSubstr("hung up")));
   const Deadline deadline(10s, {});
@@ -130,7 +130,7 @@ TEST_F(Meeting, ADerivedPortThatIsTakenIsPassedOver) {
     complaint = error.what();
   }
   const Descriptor taken = listen_on(std::stoi(complaint.substr(complaint.rfind(' '))), true);
-  auto keeper = start(0, 2);
+  auto owner = start(0, 2);
   EXPECT_TRUE(start(1, 2).get());
 }
 

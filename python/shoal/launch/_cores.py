@@ -10,16 +10,16 @@ from shoal._library import core
 
 def take_cores() -> None:
     """Collective, on the default group."""
-    seat = torch.frombuffer(bytearray(core.seat()), dtype=torch.uint8)
-    seats = [torch.empty_like(seat) for _ in range(dist.get_world_size())]
-    dist.all_gather(seats, seat)
-    packed = b"".join(bytes(one.tolist()) for one in seats)
+    affinity = torch.frombuffer(bytearray(core.affinity()), dtype=torch.uint8)
+    affinities = [torch.empty_like(affinity) for _ in range(dist.get_world_size())]
+    dist.all_gather(affinities, affinity)
+    packed = b"".join(bytes(one.tolist()) for one in affinities)
     cpus, threads = core.place(packed, dist.get_rank(), _chosen_threads())
     if cpus:
         core.bind_process(cpus)
     if threads and threads != torch.get_num_threads():
         torch.set_num_threads(threads)
-    if len(seats) > 1 and not os.environ.get("OMP_NUM_THREADS"):
+    if len(affinities) > 1 and not os.environ.get("OMP_NUM_THREADS"):
         # Without it, Accelerate deals out the machine's cores again, with no regard to a quota.
         os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 

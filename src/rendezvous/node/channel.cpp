@@ -1,6 +1,5 @@
 #include "rendezvous/node/channel.h"
 
-#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -108,12 +107,6 @@ std::optional<Channel> Listener::accept() const {
   if (socket) return Channel(std::move(socket));
   if (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED) return std::nullopt;
   fail_system("accept a local connection");
-}
-
-void await_input(std::span<const int> descriptors, Milliseconds limit) {
-  std::vector<pollfd> watched;
-  for (const int descriptor : descriptors) watched.push_back({descriptor, POLLIN, 0});
-  poll(watched.data(), watched.size(), static_cast<int>(limit.count()));
 }
 
 }  // namespace shoal::shm

@@ -5,7 +5,6 @@
 #include <span>
 #include <string>
 
-#include "base/clock.h"
 #include "base/descriptor.h"
 
 namespace shoal::shm {
@@ -44,8 +43,5 @@ class Listener {
  private:
   Descriptor socket_;
 };
-
-// Returns when one of the descriptors can be read, a signal comes, or `limit` has passed.
-void await_input(std::span<const int> descriptors, Milliseconds limit);
 
 }  // namespace shoal::shm

@@ -7,6 +7,7 @@
 
 #include "base/fail.h"
 #include "base/join.h"
+#include "base/poll.h"
 #include "host/cpus.h"
 #include "rendezvous/node/channel.h"
 

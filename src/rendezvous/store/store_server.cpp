@@ -26,7 +26,7 @@ namespace {
 using wire::Answer;
 using wire::Query;
 
-// How long a store that its keeper has dropped still serves the others.
+// How long a store that its owner has dropped still serves the others.
 constexpr Milliseconds linger{3000};
 constexpr std::size_t longest_greeting = 4096;
 

@@ -121,8 +121,8 @@ def _run_agent(options: argparse.Namespace, kind: str, words: list[str]) -> int:
             os.environ.setdefault(variable, "lo")
 
     ranks, log = _count_ranks(options.nproc_per_node), FailureLog()
-    seats, threads = core.seat() * ranks, core.threads_in_environment()
-    places = [core.place(seats, rank, threads) for rank in range(ranks)]
+    affinities, threads = core.affinity() * ranks, core.threads_in_environment()
+    places = [core.place(affinities, rank, threads) for rank in range(ranks)]
     settings = {"kind": kind, "agent": os.getpid(), "failure_log": log.path, "places": places}
     arguments = ["-u", supervisor.__file__, json.dumps(settings, separators=(",", ":")), *words]
     spec = WorkerSpec(
