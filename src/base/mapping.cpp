@@ -38,6 +38,13 @@ Mapping::Mapping(int flags, int file, std::uint64_t offset, std::size_t bytes) {
   data_ = {static_cast<std::byte*>(data), Unmap{bytes}};
 }
 
+void Mapping::remap(int file, bool is_copy_on_write) const {
+  const int flags = MAP_FIXED | (is_copy_on_write ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED);
+  if (mmap(data(), size(), PROT_READ | PROT_WRITE, flags, file, 0) == MAP_FAILED) {
+    fail_system("map shared memory");
+  }
+}
+
 void Mapping::Unmap::operator()(std::byte* data) const {
   munmap(data, bytes);
 }

@@ -29,6 +29,9 @@ class Mapping {
   // Of private zeros, which cost nothing until they are touched.
   static Mapping anonymous(std::size_t bytes);
 
+  // Shows another file at the same address.
+  void remap(int file, bool is_copy_on_write) const;
+
   [[nodiscard]] std::byte* data() const { return data_.get(); }
   [[nodiscard]] std::size_t size() const { return data_ ? data_.get_deleter().bytes : 0; }
 

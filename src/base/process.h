@@ -11,6 +11,9 @@ namespace shoal {
 // Differs between a process and each of its forked descendants, and costs no system call.
 std::uint64_t fork_depth();
 
+// How often this process has forked.
+std::uint64_t forks();
+
 // The process's one T. A forked child gets a new one and never touches its parent's, whose locks
 // may be held by threads that the child does not have. It is not destroyed at exit, when other
 // threads may still be using it.

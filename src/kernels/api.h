@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/copy/strided.h"
+#include "kernels/float8/packing.h"
 #include "kernels/float8/quantize.h"
 #include "kernels/optim/packed_update.h"
 #include "kernels/simd/targets.h"

@@ -3,11 +3,9 @@
 
 #pragma once
 
-#include "training/device_steps.h"
+#include "training/agreement.h"
+#include "training/digest.h"
 #include "training/errors.h"
-#include "training/exchange.h"
-#include "training/gradient_store.h"
+#include "training/host_shards.h"
 #include "training/optimizer.h"
-#include "training/plan.h"
 #include "training/regions.h"
-#include "training/step.h"

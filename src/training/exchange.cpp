@@ -16,6 +16,7 @@ class CommunicatorExchange final : public Exchange {
 
   [[nodiscard]] int rank() const override { return comm_.rank(); }
   [[nodiscard]] int size() const override { return comm_.size(); }
+  Communicator* communicator() override { return &comm_; }
   Communicator* node() override { return node_ ? &*node_ : &comm_; }
   Communicator* cluster() override { return node_ ? &comm_ : nullptr; }
 
@@ -73,6 +74,17 @@ class SoloExchange final : public Exchange {
 };
 
 }  // namespace
+
+std::vector<std::string> gather_texts(Exchange& exchange, const std::string& mine) {
+  const std::vector<std::size_t> lengths = gather_values(exchange, mine.size());
+  const std::size_t room = std::ranges::max(lengths);
+  std::string all(room * lengths.size(), '\0');
+  mine.copy(all.data() + room * exchange.rank(), room);
+  exchange.all_gather({all.data(), all.size(), DataType::uint8});
+  std::vector<std::string> texts;
+  for (const std::size_t length : lengths) texts.push_back(all.substr(room * texts.size(), length));
+  return texts;
+}
 
 std::unique_ptr<Exchange> solo_exchange() {
   return std::make_unique<SoloExchange>();

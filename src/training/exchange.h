@@ -15,6 +15,9 @@ class Exchange {
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
 
+  // The whole group, if it is Shoal's.
+  virtual Communicator* communicator() { return nullptr; }
+
   // The ranks that this one shares memory with, or null if the group cannot tell.
   virtual Communicator* node() = 0;
 
@@ -46,6 +49,8 @@ std::unique_ptr<Exchange> exchange_over(Communicator comm);
 std::unique_ptr<Exchange> solo_exchange();
 
 // Every rank's `mine`, by rank.
+std::vector<std::string> gather_texts(Exchange& exchange, const std::string& mine);
+
 template <class T>
 std::vector<T> gather_values(Exchange& exchange, const T& mine) {
   static_assert(std::is_trivially_copyable_v<T>);

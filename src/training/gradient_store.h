@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "shoal/array.h"
@@ -33,7 +34,8 @@ struct GradientEdit {
 };
 
 // The mean of the ranks' gradients, of which each rank holds its piece. This class knows which
-// there are, and a subclass has their values. One thread at a time may use it.
+// there are, and a subclass has their values. Only reduce() changes those, so a rank may read its
+// peers' pieces whenever it has no reduction under way. One thread at a time may use it.
 class GradientStore {
  public:
   explicit GradientStore(const Plan& plan) : plan_(plan) {}
@@ -48,6 +50,13 @@ class GradientStore {
   // agree on this.
   [[nodiscard]] bool exists(int parameter) const { return entries_[parameter].exists; }
 
+  // What its stored values are to be multiplied by after `edit`, or nothing if it is zeros.
+  [[nodiscard]] std::optional<double> factor_of(int parameter, const GradientEdit& edit) const {
+    const Entry& entry = entries_[parameter];
+    const bool has_values = entry.exists && entry.is_stored && edit.kind == GradientEdit::Kind::scale;
+    return has_values ? std::optional(entry.factor * edit.factor) : std::nullopt;
+  }
+
   // Equal on ranks whose edits have the same effect. There is an edit for each parameter, or none.
   [[nodiscard]] std::uint64_t hash(std::span<const GradientEdit> edits) const;
   void apply(std::span<const GradientEdit> edits);
@@ -60,6 +69,9 @@ class GradientStore {
   // After some reductions: `given` marks the parameters that any rank had a gradient for.
   // Collective.
   void conclude(std::span<const std::uint8_t> given);
+
+  // Drops what earlier reductions have carried over to make up for their rounding.
+  virtual void forget_rounding() {}
 
   // Ends reductions that were started, and that a failed rank will never join.
   virtual void abandon() {}

@@ -2,17 +2,9 @@
 
 #include <utility>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
+#include "training/digest.h"
 
 namespace shoal::training {
-namespace {
-
-std::uint64_t hash_of(Input array) {
-  return XXH3_64bits(array.data, array.bytes());
-}
-
-}  // namespace
 
 template <class Array>
 Array NarrowWire::own_slice(int bucket, Array weights) const {
@@ -35,10 +27,12 @@ Output NarrowWire::exact_piece(int parameter) {
   return slice.slice(piece.first - mine.first, piece.count());
 }
 
+void NarrowWire::forget_residuals() {
+  for (auto& [bucket, entry] : buckets_) entry.residuals.clear();
+}
+
 void NarrowWire::restart(int bucket, Input weights) {
-  Entry& entry = buckets_[bucket];
-  for (auto& [first, residuals] : entry.residuals) residuals.clear();
-  entry.exact.clear();
+  buckets_[bucket].exact.clear();
   adopt_edits(bucket, weights);
 }
 
@@ -46,7 +40,7 @@ void NarrowWire::adopt_edits(int bucket, Input weights) {
   if (!rounds(bucket)) return;
   Entry& entry = buckets_.at(bucket);
   const Input mine = own_slice(bucket, weights);
-  const std::uint64_t hash = hash_of(mine);
+  const std::uint64_t hash = digest_of(mine);
   if (std::exchange(entry.published, hash) == hash && !entry.exact.empty()) return;
   entry.exact.assign(mine.data, mine.data + mine.bytes());
 }
@@ -62,7 +56,7 @@ void NarrowWire::publish(int bucket, Output weights, bool is_shared) {
   const Wire wire{.format = format_, .as_difference = true};
   is_shared ? comm_.all_gather_shared(exact, weights, wire)
             : comm_.all_gather(exact, weights, wire);
-  entry.published = hash_of(mine);
+  entry.published = digest_of(mine);
 }
 
 }  // namespace shoal::training

@@ -30,7 +30,9 @@ class NarrowWire {
   }
   Output exact_piece(int parameter);
 
-  // Takes the weights as exact, and forgets the gradients' errors. A new bucket starts with this.
+  void forget_residuals();
+
+  // Takes the weights as exact. A new bucket starts with this.
   void restart(int bucket, Input weights);
   // Takes this rank's slice as exact if anything but publish() has changed it.
   void adopt_edits(int bucket, Input weights);

@@ -43,13 +43,22 @@ std::size_t Plan::add(std::span<const ParameterShape> shapes) {
     bucket.byte_offset = bytes;
     bytes += bucket.bytes();
     for (const int member : bucket.members) {
-      Placement& placement = parameters_[member];
-      const Range mine = slice(bucket, rank_).within(placement.in_bucket);
-      const std::size_t start = placement.in_bucket.first;
-      placement.piece = {mine.first - start, mine.last - start};
+      parameters_[member].piece = piece(parameters_[member], rank_);
     }
   }
   return bytes;
+}
+
+Range Plan::piece(const Placement& placement, int rank) const {
+  if (placement.shape.is_local) return {0, rank == rank_ ? placement.shape.count : 0};
+  const Range part = slice(buckets_[placement.bucket], rank).within(placement.in_bucket);
+  return {part.first - placement.in_bucket.first, part.last - placement.in_bucket.first};
+}
+
+std::vector<Range> Plan::pieces(int parameter) const {
+  std::vector<Range> all(size_);
+  for (int rank = 0; rank < size_; ++rank) all[rank] = piece(parameters_[parameter], rank);
+  return all;
 }
 
 }  // namespace shoal::training

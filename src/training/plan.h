@@ -61,12 +61,17 @@ class Plan {
   [[nodiscard]] const std::vector<Placement>& parameters() const { return parameters_; }
   [[nodiscard]] const std::vector<Bucket>& buckets() const { return buckets_; }
 
+  // Each rank's elements of a parameter. A local parameter has only this rank's.
+  [[nodiscard]] std::vector<Range> pieces(int parameter) const;
+
   [[nodiscard]] Range slice(const Bucket& bucket, int rank) const {
     const std::size_t count = bucket.count / size_;
     return {rank * count, (rank + 1) * count};
   }
 
  private:
+  [[nodiscard]] Range piece(const Placement& placement, int rank) const;
+
   int rank_;
   int size_;
   std::vector<Placement> parameters_;

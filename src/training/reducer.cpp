@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/fail.h"
 #include "base/numbers.h"
+#include "collectives/api.h"
 
 namespace shoal::training {
 namespace {
@@ -17,15 +18,17 @@ constexpr std::chrono::seconds longest_stall{5};
 constexpr std::int32_t no_more_buckets = -1;
 
 std::string_view name_of(Intent::Kind kind) {
-  constexpr std::array names{"backward()", "step()", "a checkpoint", "add_param_group()"};
+  constexpr std::array names{"backward()", "step()", "a checkpoint", "add_param_group()",
+ "an edit of its state", "sharing buffers"};
   return names.at(std::to_underlying(kind));
 }
 
 }  // namespace
 
-Reducer::Reducer(Exchange& exchange, const Plan& plan, GradientStore& gradients, Pacing pacing,
+Reducer::Reducer(const Groups& groups, const Plan& plan, GradientStore& gradients, Pacing pacing,
                  std::function<void()> check_interrupt)
-    : exchange_(exchange),
+    : exchange_(*groups.data),
+      meeting_place_(groups.meeting_place()),
       plan_(plan),
       gradients_(gradients),
       pacing_(pacing),
@@ -35,8 +38,10 @@ Reducer::Reducer(Exchange& exchange, const Plan& plan, GradientStore& gradients,
 Reducer::~Reducer() {
   std::unique_lock lock(mutex_);
   close_pass();
+  pause_ = {Pause::Place::for_good, pause_.number + 1};
+  changed_.notify_all();
   if (!changed_.wait_for(lock, Communicator::default_grace, [&] { return !is_working_; })) {
-    exchange_.abort("its optimizer was destroyed during a reduction");
+    abort("its optimizer was destroyed during a reduction");
   }
   lock.unlock();
   pool_.stop();
@@ -50,7 +55,8 @@ void Reducer::deliver(LocalGradient gradient, double factor) {
     Pass& opened = passes_.emplace_back();
     opened.edits = std::exchange(edits_, {});
     opened.factor = factor;
-    gave_magnitude_ = false;
+    opened.forgets_rounding = std::exchange(must_forget_rounding_, false);
+    was_read_ = false;
     opened.given.resize(plan_.parameters().size());
     changed_.notify_all();
     if (!std::exchange(is_working_, true)) pool_.post([this] { work(); });
@@ -73,7 +79,9 @@ void Reducer::deliver(LocalGradient gradient, double factor) {
 
   waiting_bytes_ += batch.bytes;
   pass.full.push_back(std::move(pass.filling.extract(bucket).mapped()));
-  hold_back(lock);
+  if (!pacing_.is_lockstep) return hold_back(lock);
+  if (passes_.size() > 1) return;
+  pause(lock, Pause::Place::bucket, GiveUp::on_stall, [&] { return pass.is_postponed || pass.full.empty(); });
 }
 
 // Returns whether a pass was open. Needs the lock.
@@ -86,43 +94,65 @@ bool Reducer::close_pass() {
 
 void Reducer::end_pass() {
   std::unique_lock lock(mutex_);
-  if (close_pass()) hold_back(lock);
+  if (close_pass() && !pacing_.is_lockstep) hold_back(lock);
 }
 
 void Reducer::drain() {
   std::unique_lock lock(mutex_);
-  if (pacing_.drains && !passes_.empty() && passes_.back().has_ended) hold_back(lock, true);
+  if (!pacing_.is_lockstep || passes_.empty() || !passes_.back().has_ended) return;
+  pause(lock, Pause::Place::end_of_backward, GiveUp::on_stall, [&] { return !is_working_; });
 }
 
-void Reducer::hold_back(std::unique_lock<std::mutex>& lock, bool until_idle) {
+void Reducer::hold_back(std::unique_lock<std::mutex>& lock) {
   is_starved_ = false;
-  changed_.notify_all();
-  std::uint64_t seen = progress_;
-  auto give_up = Clock::now() + longest_stall;
-  await_worker(lock, [&] {
-    if (const std::uint64_t now = progress_; std::exchange(seen, now) != now) {
-      give_up = Clock::now() + longest_stall;
-    }
-    if (Clock::now() > give_up) stalled_at_ = seen;
-    if (stalled_at_ == seen) return true;
-    if (until_idle) return !is_working_;
-    return waiting_bytes_ <= pacing_.most_waiting_bytes || is_starved_;
-  });
+  pause(lock, Pause::Place::bucket, GiveUp::on_stall,
+        [&] { return waiting_bytes_ <= pacing_.most_waiting_bytes || is_starved_; });
 }
 
+// Returns whether it became `ready`.
 template <class Ready>
-void Reducer::await_worker(std::unique_lock<std::mutex>& lock, const Ready& ready) {
-  while (!changed_.wait_for(lock, health_check_interval, [&] { return failure_ || ready(); })) {
+bool Reducer::pause(std::unique_lock<std::mutex>& lock, Pause::Place place, GiveUp give_up,
+                    const Ready& ready) {
+  pause_ = {place, pause_.number + 1};
+  changed_.notify_all();
+  std::optional<DeadlockWatch> watch;
+  if (const Communicator* comm = meeting_place_.communicator()) watch.emplace(*comm);
+  bool is_deadlocked = false;
+  std::uint64_t seen = progress_;
+  auto stalls_at = Clock::now() + longest_stall;
+  const auto is_over = [&] {
+    if (failure_ || pause_.is_pinned) return static_cast<bool>(failure_);
+    if (ready() || pause_.is_dismissed || is_deadlocked) return true;
+    if (give_up != GiveUp::on_stall) return false;
+    if (const std::uint64_t now = progress_; std::exchange(seen, now) != now) {
+      stalls_at = Clock::now() + longest_stall;
+    }
+    if (Clock::now() > stalls_at) stalled_at_ = seen;
+    return stalled_at_ == seen;
+  };
+  while (!changed_.wait_for(lock, health_check_interval, is_over)) {
     lock.unlock();
     try {
-      if (check_interrupt_) check_interrupt_();
+      if (watch && give_up == GiveUp::never) {
+        watch->check();
+      } else if (watch) {
+        watch->check_interrupt();
+        is_deadlocked = watch->is_deadlocked();
+      } else if (check_interrupt_) {
+        check_interrupt_();
+      }
     } catch (...) {
-      exchange_.abort("it was interrupted");
+      abort("it was interrupted");
+      lock.lock();
+      pause_.place = Pause::Place::none;
       throw;
     }
     lock.lock();
   }
+  pause_.place = Pause::Place::none;
   if (failure_) std::rethrow_exception(failure_);
+  if (is_deadlocked) stalled_at_ = progress_;
+  return ready();
 }
 
 void Reducer::edit(int parameter, const GradientEdit& edit) {
@@ -131,30 +161,34 @@ void Reducer::edit(int parameter, const GradientEdit& edit) {
   edits_[parameter].then(edit);
 }
 
-void Reducer::finish_passes() {
+bool Reducer::finish_passes(GiveUp give_up) {
   end_pass();
   std::unique_lock lock(mutex_);
-  await_worker(lock, [&] { return !is_working_; });
+  const auto place = give_up == GiveUp::never ? Pause::Place::for_good : Pause::Place::read;
+  return pause(lock, place, give_up, [&] { return !is_working_; });
 }
 
-GradientEdit Reducer::await_magnitude(int parameter) {
+GradientEdit Reducer::await_gradient(int parameter) {
   finish_passes();
-  gave_magnitude_ = true;
-  return edits_.empty() ? GradientEdit() : edits_[parameter];
+  was_read_ = true;
+  return pending_edit(parameter);
 }
 
 std::vector<Intent> Reducer::meet(Intent intent) {
   finish_passes();
-  const bool gave_magnitude = std::exchange(gave_magnitude_, false);
+  const bool was_read = std::exchange(was_read_, false);
   try {
     while (true) {
       std::vector<Intent> intents = share(intent, std::exchange(edits_, {}));
-      if (std::ranges::count(intents, Intent::Kind::backward, &Intent::kind) == 0) return intents;
-      if (gave_magnitude) refuse_early_norm();
+      if (!std::ranges::contains(intents, Intent::Kind::backward, &Intent::kind)) return intents;
+      if (was_read) refuse_early_read();
       Pass empty;
       empty.given.resize(plan_.parameters().size());
       empty.has_ended = true;
+      empty.forgets_rounding = std::exchange(must_forget_rounding_, false);
+      pause_.place = Pause::Place::for_good;  // There is no other thread now.
       reduce_pass(empty);
+      pause_.place = Pause::Place::none;
     }
   } catch (const std::runtime_error&) {  // Not an interrupt, which can be thrown only once.
     const std::lock_guard lock(mutex_);
@@ -163,18 +197,27 @@ std::vector<Intent> Reducer::meet(Intent intent) {
   }
 }
 
-void Reducer::refuse_early_norm() {
+bool Reducer::meet_to_share_buffers() {
+  finish_passes();
+  const auto intents = gather_values(meeting_place_, Intent{Intent::Kind::share_buffers});
+  return std::ranges::count(intents, Intent::Kind::share_buffers, &Intent::kind) == std::ssize(intents);
+}
+
+void Reducer::refuse_early_read() {
   const std::string text = std::format(
-      "rank {} took the gradient's norm after fewer backward calls than another rank makes, so it "
-      "got the norm of a part. Give the optimizer max_grad_norm, and read optimizer.grad_norm.",
+      "rank {} read the gradient or its norm after fewer backward calls than another rank makes, so "
+      "it got a part. Give the optimizer max_grad_norm, and read optimizer.grad_norm.",
       exchange_.rank());
-  exchange_.abort(text);
+  abort(text);
   throw Error(ErrorKind::mismatch, text);
 }
 
 std::vector<Intent> Reducer::share(Intent intent, std::vector<GradientEdit> edits) {
   intent.gradient_edits = gradients_.hash(edits);
-  std::vector<Intent> intents = gather_values(exchange_, intent);
+  std::vector<Intent> intents;
+  do {
+    intents = gather_values(meeting_place_, intent);
+  } while (std::ranges::contains(intents, Intent::Kind::share_buffers, &Intent::kind));
   const bool has_backward = std::ranges::count(intents, Intent::Kind::backward, &Intent::kind) != 0;
   for (std::size_t rank = 1; rank < intents.size(); ++rank) {
     if (!has_backward && intents[rank].kind != intents[0].kind) {
@@ -196,6 +239,7 @@ std::vector<Intent> Reducer::share(Intent intent, std::vector<GradientEdit> edit
 }
 
 void Reducer::abort(const std::string& reason) {
+  meeting_place_.abort(reason);
   exchange_.abort(reason);
   gradients_.abandon();
 }
@@ -235,7 +279,7 @@ void Reducer::await_backward(std::unique_lock<std::mutex>& lock, const Ready& re
   is_starved_ = false;
 }
 
-void Reducer::reduce_pass(Pass& pass) {
+void Reducer::follow_rank_0(Pass& pass) {
   while (true) {
     std::array next{no_more_buckets};
     {
@@ -248,6 +292,64 @@ void Reducer::reduce_pass(Pass& pass) {
     if (next[0] == no_more_buckets) break;
     reduce_batch(next[0], take(pass, next[0], false), pass.factor);
   }
+}
+
+// Reduces buckets for as long as all ranks fill them in one order.
+void Reducer::keep_lockstep(Pass& pass) {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    await_backward(lock, [&] { return pass.has_ended || !pass.full.empty(); });
+    const bool is_at_bucket = pause_.place == Pause::Place::bucket && pass.full.size() == 1;
+    const int bucket = is_at_bucket ? pass.full.front().bucket : no_more_buckets;
+    if (!pin_pause(lock, bucket)) break;
+    lock.unlock();
+    reduce_batch(bucket, take(pass, bucket, false), pass.factor);
+    unpin_pause();
+    lock.lock();
+  }
+  pass.is_postponed = true;
+  changed_.notify_all();
+}
+
+// Programs that are paused at different places go on, if they can, until all must wait.
+void Reducer::await_common_pause() {
+  using enum Pause::Place;
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [&] { return pause_.place > bucket && !pause_.is_dismissed; });
+    const Pause seen = pause_;
+    const auto passes = seen.place == for_good ? 0 : std::ssize(passes_);
+    if (pin_pause(lock, passes << 8 | std::to_underlying(seen.place))) return;
+    pause_.is_dismissed = pause_.number == seen.number && seen.place != for_good;
+    changed_.notify_all();
+  }
+}
+
+// Keeps every rank's program in its present pause, if all have the same `position` from 0 up.
+bool Reducer::pin_pause(std::unique_lock<std::mutex>& lock, std::int64_t position) {
+  const std::uint64_t number = pause_.number;
+  lock.unlock();
+  const std::vector<std::int64_t> positions = gather_values(meeting_place_, position);
+  lock.lock();
+  if (position < 0 || std::ranges::count(positions, position) != std::ssize(positions)) return false;
+  // A program may have given up while the last rank was on its way.
+  pause_.is_pinned = pause_.number == number && pause_.place != Pause::Place::none;
+  std::array<std::uint8_t, 1> all_pinned{pause_.is_pinned};
+  lock.unlock();
+  meeting_place_.all_reduce(all_pinned, ReduceOp::min);
+  lock.lock();
+  return pause_.is_pinned = all_pinned[0] != 0;
+}
+
+void Reducer::unpin_pause() {
+  const std::lock_guard lock(mutex_);
+  pause_.is_pinned = false;
+  changed_.notify_all();
+}
+
+void Reducer::reduce_pass(Pass& pass) {
+  if (pass.forgets_rounding) gradients_.forget_rounding();
+  pacing_.is_lockstep ? keep_lockstep(pass) : follow_rank_0(pass);
 
   // One flag for each parameter, then one for each bucket.
   std::unique_lock lock(mutex_);
@@ -259,11 +361,13 @@ void Reducer::reduce_pass(Pass& pass) {
   for (const Batch& batch : pass.full) flags[parameters + batch.bucket] = 1;
   for (const auto& [bucket, batch] : pass.filling) flags[parameters + bucket] = 1;
   exchange_.all_reduce(flags, ReduceOp::max);
+  if (pacing_.is_lockstep) await_common_pause();
   for (int bucket = 0; bucket < std::ssize(plan_.buckets()); ++bucket) {
     if (flags[parameters + bucket] != 0)
       reduce_batch(bucket, take(pass, bucket, true), pass.factor);
   }
   gradients_.conclude(flags);
+  unpin_pause();
 }
 
 // The bucket's first full batch, or else what it has when the pass ends. With `all`, everything.

@@ -48,18 +48,16 @@ void State::grow(const Plan& plan) {
   }
 }
 
-std::byte* State::packed(int parameter, Slot moment) const {
-  const Entry& entry = entries_[parameter];
-  return entry.packed + (moment == Slot::first_moment ? 0 : moment_bytes(entry.first.count));
+std::byte* State::Entry::packed(Slot moment) const {
+  return first_packed + (moment == Slot::first_moment ? 0 : moment_bytes(first.count));
 }
 
-void State::pack(int parameter, Slot moment, Input values) const {
-  kernels::pack(packing_of(moment), values, packed(parameter, moment));
+void pack_moment(Slot moment, Input values, std::byte* packed) {
+  kernels::pack(packing_of(moment), values, packed);
 }
 
-void State::unpack(int parameter, Slot moment, Output values) const {
-  const std::byte* source = packed(parameter, moment);
-  kernels::unpack(packing_of(moment), {&source, 1}, values);
+void unpack_moment(Slot moment, const std::byte* packed, Output values) {
+  kernels::unpack(packing_of(moment), {&packed, 1}, values);
 }
 
 }  // namespace shoal::training

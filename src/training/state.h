@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "base/mapping.h"
@@ -17,38 +18,37 @@ enum class Slot : std::uint8_t {
   largest_second_moment,
 };
 
+constexpr bool can_pack(Slot slot) {
+  return slot == Slot::first_moment || slot == Slot::second_moment;
+}
+
+// Those two moments to and from 8 bits.
+void pack_moment(Slot moment, Input values, std::byte* packed);
+void unpack_moment(Slot moment, const std::byte* packed, Output values);
+
 // This rank's piece of each parameter's gradient and optimizer state, in the parameter's wide
 // type. All start as zeros, and a slot that is never used takes no memory.
 class State {
  public:
-  // Makes room for the parameters that the plan has gained.
-  void grow(const Plan& plan);
-
-  [[nodiscard]] Output array(int parameter, Slot slot) const {
-    const Entry& entry = entries_[parameter];
-    return {entry.first.data + static_cast<std::size_t>(slot) * entry.stride, entry.first.count,
-            entry.first.type};
-  }
-
-  // The first or second moment in 8 bits, for an optimizer that uses this in place of its array.
-  [[nodiscard]] std::byte* packed(int parameter, Slot moment) const;
-  // Those moments from and to arrays of the piece's count.
-  void pack(int parameter, Slot moment, Input values) const;
-  void unpack(int parameter, Slot moment, Output values) const;
-
-  // What keeps a parameter's arrays mapped.
-  [[nodiscard]] std::shared_ptr<void> owner(int parameter) const {
-    return entries_[parameter].memory;
-  }
-
- private:
   struct Entry {
+    [[nodiscard]] Output array(Slot slot) const {
+      return {first.data + std::to_underlying(slot) * stride, first.count, first.type};
+    }
+    // A moment in 8 bits, for an optimizer that uses this in place of its array.
+    [[nodiscard]] std::byte* packed(Slot moment) const;
+
     Output first;
     std::size_t stride;
-    std::byte* packed;
+    std::byte* first_packed;
     std::shared_ptr<Mapping> memory;
   };
 
+  // Makes room for the parameters that the plan has gained.
+  void grow(const Plan& plan);
+
+  [[nodiscard]] const Entry& of(int parameter) const { return entries_[parameter]; }
+
+ private:
   std::vector<Entry> entries_;
 };
 

@@ -7,12 +7,10 @@
 #include <cstring>
 #include <optional>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
 #include "base/fail.h"
 #include "base/numbers.h"
 #include "collectives/node/share_file.h"
+#include "training/digest.h"
 
 namespace shoal::training {
 namespace {
@@ -78,14 +76,31 @@ WeightBlock::WeightBlock(Exchange& exchange, std::size_t bytes, bool allow_shari
     return;
   }
   is_shared_ = exchange.node() != nullptr;
+  const Descriptor file = make_file(exchange, bytes);
+  settled_ = Mapping(file.get(), 0, bytes);
+  visible_ = Mapping::copy_on_write(file.get(), bytes);
+}
+
+Descriptor WeightBlock::make_file(Exchange& exchange, std::size_t bytes) const {
   Descriptor file;
   if (!is_shared_ || exchange.node()->rank() == 0) {
     file = make_memory_file("shoal-weights");
     resize(file, bytes);
   }
-  if (is_shared_) file = share_file(*exchange.node(), std::move(file));
-  settled_ = Mapping(file.get(), 0, bytes);
-  visible_ = Mapping::copy_on_write(file.get(), bytes);
+  return is_shared_ ? share_file(*exchange.node(), std::move(file)) : std::move(file);
+}
+
+void WeightBlock::move_to_new_file(Exchange& exchange) {
+  if (!has_two_views()) return;
+  forks_ = forks();
+  next_file_ = make_file(exchange, bytes());
+  const std::size_t sharers = is_shared_ ? exchange.node()->size() : 1;
+  const std::size_t turn = is_shared_ ? exchange.node()->rank() : 0;
+  const Range part{bytes() * turn / sharers, bytes() * (turn + 1) / sharers};
+  const Mapping copy(next_file_.get(), 0, bytes());
+  std::copy_n(settled() + part.first, part.count(), copy.data() + part.first);
+  if (is_shared_) exchange.node()->barrier();
+  settled_.remap(next_file_.get(), false);
 }
 
 bool WeightBlock::find_edits() {
@@ -116,7 +131,7 @@ void WeightBlock::for_each_edit(Range bytes, const Visit& visit) const {
 std::uint64_t WeightBlock::hash_edits(Range bytes) const {
   std::uint64_t hash = 0;
   for_each_edit(bytes, [&](Range part) {
-    hash = scramble(hash + part.first) + XXH3_64bits(visible() + part.first, part.count());
+    hash = scramble(hash + part.first) + digest_of({visible() + part.first, part.count(), DataType::byte});
   });
   return hash;
 }
@@ -129,6 +144,7 @@ void WeightBlock::settle_edits(Range bytes) const {
 }
 
 void WeightBlock::drop_edits() {
+  if (next_file_) visible_.remap(std::exchange(next_file_, {}).get(), true);
   for (const Range& run : std::exchange(edited_, {})) {
     if (has_two_views() && madvise(visible() + run.first, run.count(), MADV_DONTNEED) != 0) {
       fail_system("rejoin edited weights to the shared ones (is the memory locked?)");

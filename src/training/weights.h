@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/mapping.h"
+#include "base/process.h"
 #include "training/exchange.h"
 #include "training/plan.h"
 
@@ -38,11 +39,17 @@ class WeightBlock {
   // Copies the edits in these bytes to the settled view.
   void settle_edits(Range bytes) const;
 
+  // Whether this process has forked since the file was made. The child would see it change.
+  [[nodiscard]] bool is_seen_by_a_child() const { return has_two_views() && forks_ != forks(); }
+  // Leaves the old file to such children. Collective. Follow with drop_edits().
+  void move_to_new_file(Exchange& exchange);
+
   // Makes the visible view follow the settled one again.
   void drop_edits();
 
  private:
   [[nodiscard]] bool has_two_views() const { return visible_.data() != nullptr; }
+  [[nodiscard]] Descriptor make_file(Exchange& exchange, std::size_t bytes) const;
   template <class Visit>
   void for_each_edit(Range bytes, const Visit& visit) const;
 
@@ -50,6 +57,8 @@ class WeightBlock {
   Mapping visible_;
   bool is_alone_;  // Then there is one view, and nobody to compare edits with.
   bool is_shared_ = false;
+  std::uint64_t forks_ = forks();
+  Descriptor next_file_;  // One that only the settled view has moved to.
   std::vector<Range> edited_;  // Runs of whole pages, in order.
 };
 

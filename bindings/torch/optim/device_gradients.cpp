@@ -7,6 +7,7 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "optim/device_weights.h"
 #include "tensors.h"
@@ -31,7 +32,11 @@ training::LocalGradient DeviceGradients::wrap(int parameter, at::Tensor flat) co
 void DeviceGradients::grow() {
   const auto added = std::ssize(plan_.parameters()) - std::ssize(entries_);
   GradientStore::grow();
-  slices_.resize(plan_.buckets().size());
+  factors_.resize(entries_.size());
+  {
+    const std::lock_guard lock(slices_->mutex);
+    slices_->by_bucket.resize(plan_.buckets().size());
+  }
   has_norms_.resize(entries_.size());
   const auto guard = side_.enter();
   returned_.precede();
@@ -67,16 +72,21 @@ void DeviceGradients::reduce(int bucket, std::span<const training::LocalGradient
   returned_.precede();
   const std::vector<int>& members = plan_.buckets()[bucket].members;
   const bool adds = std::ranges::any_of(members, [&](int i) { return entries_[i].is_stored; });
-  if (!adds) slices_[bucket].reset();
+  const std::lock_guard lock(slices_->mutex);
+  at::Tensor& slice = slices_->by_bucket[bucket];
+  if (!adds) slice.reset();
   const at::Tensor mean =
       group_.reduce_scatter(pack(plan_.buckets()[bucket], gradients, factor / group_.size()));
   if (adds) {
     for (const int member : members) settle(member);
-    slices_[bucket].add_(mean);
+    slice.add_(mean);
   } else {
-    slices_[bucket] = mean;
+    slice = mean;
   }
-  for (const int member : members) entries_[member] = {entries_[member].exists, true, 1};
+  for (const int member : members) {
+    entries_[member] = {entries_[member].exists, true, 1};
+    factors_[member].reset();
+  }
   on_progress();
 }
 
@@ -99,52 +109,73 @@ void DeviceGradients::measure() {
   reduced_ = StreamMark(device_);
 }
 
-at::Tensor DeviceGradients::stored(int parameter) const {
+training::Range DeviceGradients::in_slice(int parameter) const {
   const training::Placement& placement = plan_.parameters()[parameter];
   const training::Range mine = plan_.slice(plan_.buckets()[placement.bucket], group_.rank());
   const training::Range part = placement.in_bucket.within(mine);
-  return part_of(slices_[placement.bucket], {part.first - mine.first, part.last - mine.first});
+  return {part.first - mine.first, part.last - mine.first};
 }
 
-// Makes the piece's memory and its norms what the ledger says they are.
+at::Tensor DeviceGradients::stored(int parameter) const {
+  return part_of(slices_->by_bucket[plan_.parameters()[parameter].bucket], in_slice(parameter));
+}
+
+std::function<void(Output)> DeviceGradients::reader(int parameter) const {
+  if (plan_.parameters()[parameter].shape.is_local) return {};
+  return [slices = slices_, side = side_, bucket = plan_.parameters()[parameter].bucket,
+          range = in_slice(parameter)](Output to) {
+    const std::lock_guard lock(slices->mutex);
+    const auto guard = side.enter();
+    tensor_over(to).copy_(part_of(slices->by_bucket[bucket], range));
+  };
+}
+
+at::Tensor DeviceGradients::scaled(int parameter, at::Tensor values, double factor) const {
+  if (factors_[parameter].defined()) values = values.mul(factors_[parameter]);
+  return factor == 1 ? values : values.mul(factor);
+}
+
+// Makes the piece's memory what its entry says it is.
 void DeviceGradients::settle(int parameter) {
-  Entry& entry = entries_[parameter];
+  const Entry& entry = entries_[parameter];
+  const at::Tensor values = stored(parameter);
   if (!entry.is_stored) {
-    stored(parameter).zero_();
-    if (has_norms_[parameter]) norms_[parameter].zero_();
-    has_norms_[parameter] = false;
-  } else if (entry.factor != 1) {
-    stored(parameter).mul_(entry.factor);
-    norms_[parameter].mul_(entry.factor);
+    values.zero_();
+    return;
   }
-  entry = {entry.exists, true, 1};
+  if (const at::Tensor& factor = factors_[parameter]; factor.defined()) {
+    side_.borrow(factor);
+    values.mul_(factor);
+  }
+  if (entry.factor != 1) values.mul_(entry.factor);
 }
 
-at::Tensor DeviceGradients::piece(int parameter) {
-  settle(parameter);
-  return stored(parameter);
+at::Tensor DeviceGradients::piece(int parameter) const {
+  const auto factor = factor_of(parameter, {});
+  return factor ? scaled(parameter, stored(parameter), *factor) : at::zeros_like(stored(parameter));
 }
 
-const at::Tensor& DeviceGradients::norms() {
+at::Tensor DeviceGradients::norms() const {
+  at::Tensor rows = norms_;
   for (int i = 0; i < std::ssize(entries_); ++i) {
-    if (has_norms_[i]) settle(i);
+    const auto factor = factor_of(i, {});
+    if (!has_norms_[i] || (factor == 1 && !factors_[i].defined())) continue;
+    if (rows.is_same(norms_)) rows = norms_.clone();
+    factor ? rows[i].copy_(scaled(i, norms_[i], *factor)) : rows[i].zero_();
   }
-  return norms_;
+  return rows;
 }
 
 at::Tensor DeviceGradients::norm(int parameter, bool is_largest,
                                  const training::GradientEdit& edit) const {
-  const Entry& entry = entries_[parameter];
-  if (!entry.exists || !entry.is_stored || edit.kind != training::GradientEdit::Kind::scale) {
-    return at::zeros({}, norms_.options());
-  }
-  return norms_[parameter][is_largest ? 1 : 0].mul(entry.factor * edit.factor).abs_();
+  const auto factor = factor_of(parameter, edit);
+  if (!factor) return at::zeros({}, norms_.options());
+  return scaled(parameter, norms_[parameter][is_largest ? 1 : 0], *factor).abs();
 }
 
 void DeviceGradients::scale(int parameter, const at::Tensor& factor) {
-  if (!entries_[parameter].exists || !entries_[parameter].is_stored) return;
-  stored(parameter).mul_(factor);
-  norms_[parameter].mul_(factor);
+  at::Tensor& product = factors_[parameter];
+  product = product.defined() ? product.mul(factor) : factor.clone();
 }
 
 }  // namespace shoal::torch_binding

@@ -8,10 +8,25 @@
 #include "tensors.h"
 
 namespace shoal::torch_binding {
+namespace {
+
+bool can_measure(at::TensorList tensors, MeasureKernel kernel) {
+  return kernel != nullptr && !std::ranges::contains(tensors, at::kDouble, &at::Tensor::scalar_type);
+}
+
+}  // namespace
+
+at::Tensor sum_of_squares(at::TensorList tensors, MeasureKernel kernel) {
+  if (can_measure(tensors, kernel)) return measure_each(tensors, kernel)[0].sum();
+  std::map<at::ScalarType, std::vector<at::Tensor>> by_type;
+  for (const at::Tensor& flat : tensors) by_type[flat.scalar_type()].push_back(flat);
+  std::vector<at::Tensor> norms;
+  for (const auto& [type, same] : by_type) norms.append_range(at::_foreach_norm(same, 2, at::kDouble));
+  return at::stack(norms).square().sum();
+}
 
 at::Tensor measure_each(at::TensorList tensors, MeasureKernel kernel) {
-  const auto is_double = [](const at::Tensor& flat) { return flat.scalar_type() == at::kDouble; };
-  if (kernel == nullptr || std::ranges::any_of(tensors, is_double)) {
+  if (!can_measure(tensors, kernel)) {
     return at::stack({at::stack(at::_foreach_norm(tensors, 2, at::kDouble)).square(),
                       at::stack(at::_foreach_norm(tensors, INFINITY)).to(at::kDouble)});
   }

@@ -13,4 +13,7 @@ using MeasureKernel = decltype(&gpu::measure);
 // its largest magnitude, in float64. Without a kernel, torch's operators read the tensors twice.
 at::Tensor measure_each(at::TensorList tensors, MeasureKernel kernel);
 
+// The sum of that first row, as a scalar.
+at::Tensor sum_of_squares(at::TensorList tensors, MeasureKernel kernel);
+
 }  // namespace shoal::torch_binding

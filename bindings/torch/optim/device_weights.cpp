@@ -7,6 +7,14 @@
 
 namespace shoal::torch_binding {
 
+void DeviceWeights::take(std::span<const ParameterSpec> specs) {
+  auto index = static_cast<int>(plan_.parameters().size() - specs.size());
+  for (const ParameterSpec& spec : specs) {
+    if (!spec.is_local) spec.move_to(place(index, spec.flattened(spec.tensor)));
+    ++index;
+  }
+}
+
 // Buckets are made one at a time, so that the old memory can be freed as the new is taken.
 at::Tensor DeviceWeights::place(int parameter, const at::Tensor& flat) {
   const training::Placement& placement = plan_.parameters()[parameter];

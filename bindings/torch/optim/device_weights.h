@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "shoal/array.h"
+#include "optim/parameter.h"
 #include "training/api.h"
 
 namespace shoal::torch_binding {
@@ -18,14 +18,17 @@ class DeviceWeights {
  public:
   explicit DeviceWeights(const training::Plan& plan) : plan_(plan) {}
 
-  // Copies a parameter's values to its place, and returns that with a Storage of its own.
-  at::Tensor place(int parameter, const at::Tensor& flat);
+  // Moves the sharded ones of the plan's newest parameters to their places.
+  void take(std::span<const ParameterSpec> specs);
 
   [[nodiscard]] const at::Tensor& bucket(int bucket) const { return buckets_[bucket]; }
   [[nodiscard]] Output memory_of(int parameter) const;
   [[nodiscard]] at::Tensor piece(int parameter) const;
 
  private:
+  // Copies a parameter's values to its place, and returns that with a Storage of its own.
+  at::Tensor place(int parameter, const at::Tensor& flat);
+
   const training::Plan& plan_;
   std::vector<at::Tensor> buckets_;
 };

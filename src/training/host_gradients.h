@@ -12,10 +12,10 @@
 namespace shoal::training {
 
 // Gradients in the host's memory.
-class ShardedGradients final : public GradientStore {
+class HostGradients final : public GradientStore {
  public:
   // `idle_cores` is empty if backward itself runs on them.
-  ShardedGradients(Exchange& exchange, const Plan& plan, const State& state,
+  HostGradients(Exchange& exchange, const Plan& plan, const State& state,
                    std::optional<NarrowWire>& wire, ParallelFor idle_cores)
       : GradientStore(plan),
         exchange_(exchange),
@@ -25,7 +25,7 @@ class ShardedGradients final : public GradientStore {
 
   void grow() override;
 
-  // Of the whole gradient, and the same on all ranks.
+  // Of the whole gradient after `edit`, and the same on all ranks.
   [[nodiscard]] kernels::Magnitude magnitude(int parameter, const GradientEdit& edit = {}) const;
 
   // This rank's piece is `values` times `factor`, or zeros if `values` is null.
@@ -37,6 +37,9 @@ class ShardedGradients final : public GradientStore {
 
   void reduce(int bucket, std::span<const LocalGradient> gradients, double factor,
               const std::function<void()>& on_progress) override;
+  void forget_rounding() override {
+    if (wire_) wire_->forget_residuals();
+  }
 
  private:
   struct Magnitudes {

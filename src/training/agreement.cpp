@@ -1,4 +1,4 @@
-#include "training/step.h"
+#include "training/agreement.h"
 
 #include <bit>
 
@@ -6,31 +6,9 @@
 #include "training/errors.h"
 
 namespace shoal::training {
+namespace {
 
-std::int64_t next_step(std::int64_t count, const kernels::UpdateSettings& settings) {
-  const bool has_state = settings.rule != kernels::Rule::sgd || settings.beta1 != 0 || count > 0;
-  return has_state ? std::max<std::int64_t>(count, 0) + 1 : count - 1;
-}
-
-Intent intent_to_step(const StepRequest& request, bool packs_moments) {
-  std::uint64_t hash = packs_moments ? 1 : 0;
-  const auto add = [&](double value) {
-    hash = scramble(hash + std::bit_cast<std::uint64_t>(value));
-  };
-  add(request.max_norm.value_or(-1));
-  for (const kernels::UpdateSettings& s : request.settings) {
-    for (const double value :
-         {s.learning_rate, s.weight_decay, s.beta1, s.beta2, s.epsilon, s.dampening}) {
-      add(value);
-    }
-    for (const bool flag : {s.decoupled_decay, s.amsgrad, s.nesterov, s.maximize})
-      add(flag ? 1 : 0);
-  }
-  Intent intent{Intent::Kind::step, request.rebound_parameter};
-  intent.settings = hash;
-  return intent;
-}
-
+// The first index at which the ranks' values differ, with a rank that differs from rank 0 there.
 std::optional<std::pair<int, int>> find_difference(Exchange& exchange,
                                                    std::span<const std::int64_t> values) {
   std::vector<std::int64_t> first(values.begin(), values.end());
@@ -40,6 +18,26 @@ std::optional<std::pair<int, int>> find_difference(Exchange& exchange,
   const auto least = std::ranges::min_element(indices);
   if (*least == std::ssize(values)) return std::nullopt;
   return std::pair(static_cast<int>(*least), static_cast<int>(least - indices.begin()));
+}
+
+}  // namespace
+
+std::uint64_t hash_of(std::span<const kernels::UpdateSettings> settings,
+                      std::optional<double> max_norm) {
+  std::uint64_t hash = 0;
+  const auto add = [&](double value) {
+    hash = scramble(hash + std::bit_cast<std::uint64_t>(value));
+  };
+  add(max_norm.value_or(-1));
+  for (const kernels::UpdateSettings& s : settings) {
+    for (const double value :
+         {s.learning_rate, s.weight_decay, s.beta1, s.beta2, s.epsilon, s.dampening}) {
+      add(value);
+    }
+    for (const bool flag : {s.decoupled_decay, s.amsgrad, s.nesterov, s.maximize})
+      add(flag ? 1 : 0);
+  }
+  return hash;
 }
 
 std::optional<int> find_odd_settings(std::span<const Intent> intents) {
@@ -92,6 +90,12 @@ void agree_on_shapes(Exchange& exchange, Reducer& reducer, int first,
                          std::format("{{}} has another shape, dtype, layout or parameter group on "
                                      "rank {} than on rank 0. All must build the same model.",
                                      difference->second));
+  }
+}
+
+void require_same_weights(Exchange& exchange, std::span<const std::int64_t> digests, bool may_be_a_neighbour) {
+  if (const auto difference = find_difference(exchange, digests)) {
+    refuse_unequal_edits(difference->first, difference->second, may_be_a_neighbour);
   }
 }
 

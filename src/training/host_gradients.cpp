@@ -1,4 +1,4 @@
-#include "training/gradients.h"
+#include "training/host_gradients.h"
 
 #include <cmath>
 #include <cstring>
@@ -14,26 +14,25 @@ kernels::Magnitude scaled(const kernels::Magnitude& magnitude, double factor) {
 
 }  // namespace
 
-void ShardedGradients::grow() {
+void HostGradients::grow() {
   GradientStore::grow();
   magnitudes_.resize(entries_.size());
 }
 
-kernels::Magnitude ShardedGradients::magnitude(int parameter, const GradientEdit& edit) const {
-  const Entry& entry = entries_[parameter];
-  if (!entry.exists || !entry.is_stored || edit.kind != GradientEdit::Kind::scale) return {};
-  return scaled(magnitudes_[parameter].of_whole, entry.factor * edit.factor);
+kernels::Magnitude HostGradients::magnitude(int parameter, const GradientEdit& edit) const {
+  const auto factor = factor_of(parameter, edit);
+  return factor ? scaled(magnitudes_[parameter].of_whole, *factor) : kernels::Magnitude();
 }
 
-ShardedGradients::Piece ShardedGradients::piece(int parameter) const {
+HostGradients::Piece HostGradients::piece(int parameter) const {
   const Entry& entry = entries_[parameter];
-  Input values = state_.array(parameter, Slot::gradient);
+  Input values = state_.of(parameter).array(Slot::gradient);
   if (!entry.is_stored) values.data = nullptr;
   return {values, entry.factor};
 }
 
 // The sum of `gradients` over a range of their bucket, in `scratch` unless it exists already.
-Input ShardedGradients::view_of(Range range, std::span<const LocalGradient> gradients,
+Input HostGradients::view_of(Range range, std::span<const LocalGradient> gradients,
                                 Output scratch) const {
   bool is_blank = true;
   for (const LocalGradient& gradient : gradients) {
@@ -57,10 +56,10 @@ Input ShardedGradients::view_of(Range range, std::span<const LocalGradient> grad
 }
 
 // With nothing to exchange, one pass does it, and the factor is left for the update to apply.
-void ShardedGradients::add_alone(const LocalGradient& gradient, double factor) {
+void HostGradients::add_alone(const LocalGradient& gradient, double factor) {
   constexpr std::size_t run = 32 * kib;
   Entry& entry = entries_[gradient.parameter];
-  const Output piece = state_.array(gradient.parameter, Slot::gradient);
+  const Output piece = state_.of(gradient.parameter).array(Slot::gradient);
   std::vector<kernels::Magnitude> of_runs(divide_up(piece.count, run));
   idle_cores_(of_runs.size(), [&](std::size_t first, std::size_t last) {
     for (std::size_t i = first; i < last; ++i) {
@@ -76,7 +75,7 @@ void ShardedGradients::add_alone(const LocalGradient& gradient, double factor) {
   entry.factor = factor;
 }
 
-void ShardedGradients::reduce(int bucket_index, std::span<const LocalGradient> gradients,
+void HostGradients::reduce(int bucket_index, std::span<const LocalGradient> gradients,
                               double factor, const std::function<void()>& on_progress) {
   for (const LocalGradient& gradient : gradients) {
     if (gradient.await_values) gradient.await_values();
@@ -112,7 +111,7 @@ void ShardedGradients::reduce(int bucket_index, std::span<const LocalGradient> g
       if (part.count() == 0) continue;
       const Entry& entry = entries_[member];
       const std::size_t in_piece = part.first - placement.in_bucket.first - placement.piece.first;
-      const Output sum = state_.array(member, Slot::gradient).slice(in_piece, part.count());
+      const Output sum = state_.of(member).array(Slot::gradient).slice(in_piece, part.count());
       const Input values = mean.slice(part.first - reduced.first, part.count());
       magnitudes_[member].of_piece.add(entry.is_stored
                                            ? kernels::accumulate(sum, entry.factor, values)
@@ -126,7 +125,7 @@ void ShardedGradients::reduce(int bucket_index, std::span<const LocalGradient> g
   }
 }
 
-void ShardedGradients::measure() {
+void HostGradients::measure() {
   std::vector<double> squares;
   std::vector<double> largest;
   for (std::size_t i = 0; i < entries_.size(); ++i) {
