@@ -13,6 +13,7 @@ void define_doctor(py::module_& module);
 void define_geometry(py::module_& core);
 void define_launch(py::module_& module);
 void define_settings(py::module_& module);
+void define_signals(py::module_& module);
 
 PYBIND11_MODULE(_core, module) {
   py::register_local_exception<Error>(module, "Error", PyExc_RuntimeError);
@@ -21,6 +22,7 @@ PYBIND11_MODULE(_core, module) {
   define_geometry(module);
   define_launch(module);
   define_settings(module);
+  define_signals(module);
 }
 
 }  // namespace shoal::core_binding

@@ -17,6 +17,14 @@ void check_python_interrupt() {
   binding::check_interrupt();
 }
 
+void run_python_signal_handlers() {
+  binding::handle_deadlock();
+}
+
+void await_own_signal(const Error& error) {
+  binding::await_own_signal(error);
+}
+
 void without_gil(const std::function<void()>& body) {
   std::optional<py::gil_scoped_release> released;
   if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();

@@ -35,6 +35,12 @@ struct GroupOptions {
   /// exception reaches the caller, and the group fails.
   std::function<void()> check_interrupt;
 
+  /// Called in the same way on the main thread, just before check_interrupt, while its wait is
+  /// deadlocked with a peer's in another call. It may use any other group, and so make the call
+  /// that the peer waits for. If the deadlock stands for 3 s, both groups fail with
+  /// ErrorKind::mismatch.
+  std::function<void()> on_deadlock;
+
   /// For a group made from members of another: that group, and each member's rank in it. Forming
   /// then fails at once if a member has died, and errors give both of a member's ranks.
   const Communicator* parent = nullptr;

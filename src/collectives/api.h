@@ -4,4 +4,6 @@
 #pragma once
 
 #include "collectives/coalesce.h"
+#include "collectives/progress/deadlock.h"
 #include "collectives/progress/thread_pool.h"
+#include "collectives/progress/uninterruptible.h"

@@ -21,6 +21,15 @@ std::unique_ptr<Collectives> make_collectives(shm::Node& node, Network* network,
   return std::make_unique<ClusterCollectives>(node, *network, rounds);
 }
 
+// The number is all that is shared, so it needs no ordering.
+std::uint64_t agree_on_id(const shm::Node& node, Network* network) {
+  if (network != nullptr) return network->token();
+  std::uint64_t drawn = 0;
+  const std::uint64_t mine = random_id() | 1;
+  auto& id = node.segment().common().group_id;
+  return id.compare_exchange_strong(drawn, mine, std::memory_order_relaxed) ? mine : drawn;
+}
+
 WeakTable<Group>& live_groups() {
   return per_process<WeakTable<Group>>();
 }
@@ -52,9 +61,12 @@ std::shared_ptr<Group> Group::form_with(int rank, int size, GroupOptions options
     }
   }
 
-  const auto slow_after = deadline_after(std::chrono::seconds(1));
+  const auto start = Clock::now();
+  const auto slow_after = deadline_after(std::chrono::seconds(1), start);
   const auto check_health = [&](bool is_ready) {
-    if (options.check_interrupt) options.check_interrupt();
+    if (options.check_interrupt && UninterruptibleSection::allows_interrupt(start)) {
+      options.check_interrupt();
+    }
     if (parent == nullptr || is_ready) return;
     parent->check_members(options.ranks_in_parent, options.name, Clock::now() > slow_after);
   };
@@ -132,11 +144,19 @@ void Group::close_all(Milliseconds grace) {
   });
 }
 
+std::vector<std::shared_ptr<Group>> Group::all() {
+  std::vector<std::shared_ptr<Group>> groups;
+  live_groups().for_each([&](Group& group) { groups.push_back(group.shared_from_this()); });
+  return groups;
+}
+
 Group::Group(Transports formed, GroupOptions options)
     : transports(std::move(formed)),
+      id(agree_on_id(node, network)),
       ranks_in_parent(std::move(options.ranks_in_parent)),
       timeout(options.timeout),
       check_interrupt_(std::move(options.check_interrupt)),
+      on_deadlock_(std::move(options.on_deadlock)),
       collectives(make_collectives(node, network, rounds)),
       sends(rank_map.size()),
       receives(rank_map.size()) {}
@@ -146,6 +166,7 @@ GroupOptions Group::options() const {
   options.name = node.group_name();
   options.timeout = timeout;
   options.check_interrupt = check_interrupt_;
+  options.on_deadlock = on_deadlock_;
   return options;
 }
 

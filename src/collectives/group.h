@@ -6,6 +6,7 @@
 #include "collectives/node/rounds.h"
 #include "collectives/p2p/message_progress.h"
 #include "collectives/progress/job_queue.h"
+#include "collectives/progress/uninterruptible.h"
 #include "rendezvous/group/formation.h"
 #include "shoal/communicator.h"
 
@@ -31,6 +32,10 @@ class Group : public std::enable_shared_from_this<Group> {
   // Closes every group of the process.
   static void close_all(Milliseconds grace);
 
+  static Group& of(const Communicator& comm) { return *comm.group_; }
+  // The process's groups, closed ones included.
+  static std::vector<std::shared_ptr<Group>> all();
+
   Group(Transports formed, GroupOptions options);
   ~Group();
 
@@ -54,6 +59,9 @@ class Group : public std::enable_shared_from_this<Group> {
 
   [[nodiscard]] bool is_inherited() const { return fork_depth_ != fork_depth(); }
 
+  [[nodiscard]] bool is_idle() const { return jobs_.is_idle(); }
+  [[nodiscard]] const Waiter& waiter() const { return waiter_; }
+
   // What a group made from this one starts with.
   [[nodiscard]] GroupOptions options() const;
 
@@ -61,6 +69,7 @@ class Group : public std::enable_shared_from_this<Group> {
   shm::Node& node = *transports.node;
   Network* const network = transports.network.get();
   const RankMap& rank_map = node.rank_map();
+  const std::uint64_t id;  // The same on all ranks.
   const std::vector<int> ranks_in_parent;
   std::atomic<Milliseconds> timeout;
   Meter meter{rank_map.rank(), rank_map.size(), network != nullptr};
@@ -68,7 +77,8 @@ class Group : public std::enable_shared_from_this<Group> {
 
  private:
   std::function<void()> check_interrupt_;
-  Waiter waiter_{node, network, check_interrupt_};
+  std::function<void()> on_deadlock_;
+  Waiter waiter_{*this, node, network, check_interrupt_, on_deadlock_};
 
  public:
   // For the holder of the turn.

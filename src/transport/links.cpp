@@ -1,5 +1,6 @@
 #include "transport/links.h"
 
+#include <algorithm>
 #include <cstring>
 #include <format>
 
@@ -16,6 +17,8 @@ constexpr auto death_notice = 300ms;
 
 // A rank may have left because another died, and that is the better explanation.
 constexpr auto absence_notice = 2 * death_notice;
+
+constexpr auto notice_interval = shm::WaitNotice::lease / 4;
 
 constexpr auto goodbye_timeout = 100ms;
 constexpr auto first_answer_time = 5s;
@@ -157,7 +160,64 @@ void Links::read(ucx::Bytes message) {
     case Kind::goodbye_ack:
       link.has_acked_goodbye = true;
       return;
+    case Kind::awaited_call:
+      node_.segment().common().waits.await_call(header.number);
+      return relay_awaited_call();
+    case Kind::wait_notice:
+      return read_wait_notice(std::span(message).subspan(sizeof header));
   }
+}
+
+void Links::post_to_leaders(Kind kind, std::uint64_t number, std::span<const std::byte> body) {
+  for (const auto& [peer, link] : links_) {
+    const bool is_open = !link.ended_at && !link.was_told_goodbye && !is_silent(link);
+    if (is_open && rank_map_.local_rank(peer) == 0) post(peer, kind, number, body);
+  }
+}
+
+void Links::relay_waits() {
+  if (node_.rank() != 0) return;
+  relay_awaited_call();
+  for (int rank = 0; rank < node_.size(); ++rank) {
+    const auto notice = node_.segment().member(rank).wait_notice.read();
+    if (notice && notice->renewed_at >= relayed_notices_[notice->rank] + notice_interval) {
+      relay(*notice);
+    }
+  }
+}
+
+void Links::relay_awaited_call() {
+  const std::uint64_t awaited = node_.segment().common().waits.awaited_call();
+  if (std::exchange(relayed_call_, awaited) != awaited)
+    post_to_leaders(Kind::awaited_call, awaited);
+}
+
+void Links::relay(const shm::WaitNotice& notice) {
+  relayed_notices_[notice.rank] = notice.renewed_at;
+  post_to_leaders(Kind::wait_notice, 0, std::as_bytes(std::span(&notice, 1)));
+}
+
+// With every slot taken, the notice is dropped. So many ranks are then blocked that they mostly
+// wait in the same call, and one of them is enough to show the deadlock.
+void Links::read_wait_notice(std::span<const std::byte> bytes) {
+  shm::WaitNotice notice{};
+  if (node_.rank() != 0 || bytes.size() != sizeof notice) return;
+  std::memcpy(&notice, bytes.data(), sizeof notice);
+  if (notice.rank < 0 || notice.rank >= rank_map_.size() || rank_map_.is_local(notice.rank)) return;
+  if (notice.renewed_at <= relayed_notices_[notice.rank]) return;
+
+  auto& slots = node_.segment().common().waits.remote_notices;
+  auto* slot = std::ranges::find_if(slots, [&](const auto& taken) {
+    const auto held = taken.read();
+    return held && held->rank == notice.rank;
+  });
+  if (slot == slots.end()) {
+    slot = std::ranges::find_if(slots, [](const auto& taken) { return !taken.read(); });
+  }
+  if (slot == slots.end()) return;
+  relay(notice);
+  notice.renewed_at = Clock::now();
+  slot->write(notice);
 }
 
 std::string Links::describe_unreachable(int peer) {

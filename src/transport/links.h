@@ -16,7 +16,7 @@ namespace shoal {
 // Each end of a link sends the other a heartbeat twice a second. A rank that leaves says goodbye
 // and waits for the acknowledgement, so a link that ends otherwise means a death. Failures and
 // stall queries are flooded: each rank passes them on over all of its links, and to its node
-// through shared memory.
+// through shared memory. What deadlock detection needs is flooded among the leaders alone.
 class Links {
  public:
   // `last_call` answers for the ranks of this node, by local rank.
@@ -42,6 +42,8 @@ class Links {
   void read();
   // Sends the heartbeats that are due.
   void send_heartbeats();
+  // On a leader, tells the other nodes what is new about the waits of its own.
+  void relay_waits();
   void check_keepalive();
   // Reports deaths, and the ranks that a stall query asks for.
   void check_health();
@@ -69,7 +71,9 @@ class Links {
     stall_query,
     failure,
     goodbye,
-    goodbye_ack
+    goodbye_ack,
+    awaited_call,
+    wait_notice
   };
 
   struct Header {
@@ -105,6 +109,10 @@ class Links {
   void post_last_call(int peer, Kind kind);
   void send_heartbeat(int peer, Link& link);
   void read(ucx::Bytes message);
+  void post_to_leaders(Kind kind, std::uint64_t number, std::span<const std::byte> body = {});
+  void relay_awaited_call();
+  void relay(const shm::WaitNotice& notice);
+  void read_wait_notice(std::span<const std::byte> bytes);
   static void lose(Link& link, const std::string& reason);
   [[nodiscard]] static bool is_silent(const Link& link);
   [[nodiscard]] std::optional<Error> find_death();
@@ -122,6 +130,9 @@ class Links {
   std::set<int> writers_;  // The peers with packets waiting.
   std::optional<LastCall> stall_query_;
   std::optional<Clock::time_point> local_death_at_;
+  std::uint64_t relayed_call_ = 0;
+  // By rank, when its last notice that was passed on was renewed, by that rank's clock.
+  std::map<int, Clock::time_point> relayed_notices_;
 };
 
 }  // namespace shoal

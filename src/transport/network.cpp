@@ -145,6 +145,10 @@ std::string Network::join(std::vector<Contact> contacts, std::function<LastCall(
   return problem;
 }
 
+std::uint64_t Network::token() {
+  return if_open(std::uint64_t{0}, [](Open& open) { return open.links->token(); });
+}
+
 void Network::shut_down() {
   const std::lock_guard joining(watchdog_mutex_);
   if_open([&](Open&) { must_close_ = true; });
@@ -222,6 +226,7 @@ void Network::watch() {
     if (clock.is_due()) {
       node_.send_heartbeat();
       open_->links->send_heartbeats();
+      open_->links->relay_waits();
       open_->links->check_keepalive();
       if (is_started_) open_->links->check_health();
     }

@@ -56,6 +56,8 @@ class Network {
   // Returns what went wrong, or nothing. `check_health` is called while it waits.
   std::string join(std::vector<Contact> contacts, std::function<LastCall(int)> last_call,
                    Milliseconds timeout, const std::function<void()>& check_health);
+  // The same on all ranks of this group, and on no other. Only after join().
+  [[nodiscard]] std::uint64_t token();
   // From now on, a broken link fails the group.
   void start() { is_started_ = true; }
 

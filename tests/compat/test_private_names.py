@@ -16,6 +16,8 @@ ELASTIC = "torch.distributed.elastic"
 
 # What each of these has as attributes.
 ATTRIBUTES = {
+    "signal": "_signal",
+    "_signal": "getsignal",
     "torch": """_C _foreach_copy_ _foreach_norm _fused_adam_ _fused_adamw_ _fused_sgd_ _scaled_mm
         _has_compatible_shallow_copy_type""",
     "torch:_C": "_disabled_torch_function_impl",

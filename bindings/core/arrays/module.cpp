@@ -28,6 +28,7 @@ GroupOptions options_of(std::string name, Timeout timeout) {
   options.name = std::move(name);
   options.timeout = timeout;
   options.check_interrupt = binding::check_interrupt;
+  options.on_deadlock = binding::handle_deadlock;
   return options;
 }
 
@@ -141,6 +142,11 @@ void define_argument_error(py::module_& core) {
     try {
       std::rethrow_exception(std::move(thrown));
     } catch (const Error& error) {
+      try {
+        binding::await_own_signal(error);
+      } catch (py::error_already_set& interrupt) {
+        return interrupt.restore();
+      }
       if (error.kind() != ErrorKind::invalid_argument) throw;
       py::set_error(type, error.what());
     }

@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "collectives/api.h"
 #include "errors.h"
 #include "rendezvous/api.h"
 
@@ -36,8 +37,11 @@ class TorchStore final : public Store {
 
 Communicator join(c10d::Store& torch_store, int rank, int size, GroupOptions options) {
   options.check_interrupt = check_python_interrupt;
+  options.on_deadlock = run_python_signal_handlers;
   const auto plain = std::make_shared<TorchStore>(torch_store);
-  TimedStore timed(plain, options.timeout, options.check_interrupt);
+  TimedStore timed(plain, options.timeout, [start = Clock::now()] {
+    if (UninterruptibleSection::allows_interrupt(start)) check_python_interrupt();
+  });
   Store& store = plain->host() ? static_cast<Store&>(timed) : *plain;
   return translating_errors([&] { return Communicator(store, rank, size, std::move(options)); });
 }

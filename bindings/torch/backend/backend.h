@@ -11,6 +11,8 @@ namespace shoal::torch_binding {
 
 // What the backend needs from the Python interpreter.
 void check_python_interrupt();
+// Runs the pending handlers of all signals, on the main thread only, and throws what they raise.
+void run_python_signal_handlers();
 void without_gil(const std::function<void()>& body);
 
 // Call once, before any group exists.

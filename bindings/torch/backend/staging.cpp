@@ -8,6 +8,7 @@
 
 #include "backend/backend.h"
 #include "base/api.h"
+#include "collectives/api.h"
 
 namespace shoal::torch_binding {
 namespace {
@@ -168,7 +169,7 @@ void Staging::await_copies() const {
     now - start < 200us ? std::this_thread::yield() : std::this_thread::sleep_for(20us);
     if (now < next_look || comm_ == nullptr) continue;
     next_look = now + 50ms;
-    check_python_interrupt();
+    if (UninterruptibleSection::allows_interrupt(start)) check_python_interrupt();
     if (auto failure = comm_->failure()) throw Error(std::move(*failure));
   }
 }

@@ -17,7 +17,11 @@ std::optional<std::vector<at::Tensor>> for_profiler(at::TensorList inputs) {
 std::exception_ptr for_keeping(const std::exception_ptr& error) {
   if (!error) return nullptr;
   try {
-    translating_errors([&] { std::rethrow_exception(error); });
+    try {
+      std::rethrow_exception(error);
+    } catch (const Error& ours) {
+      throw_as_torch_error(ours);
+    }
   } catch (const c10::Error&) {
     return std::current_exception();
   } catch (const std::exception& other) {
@@ -25,6 +29,15 @@ std::exception_ptr for_keeping(const std::exception_ptr& error) {
         c10::DistBackendError({__func__, __FILE__, __LINE__}, other.what()));
   }
   return error;
+}
+
+void await_own_signal_if_ours(const std::exception_ptr& error) {
+  try {
+    if (error) std::rethrow_exception(error);
+  } catch (const Error& ours) {
+    await_own_signal(ours);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller throws it
+  }
 }
 
 }  // namespace
@@ -107,7 +120,10 @@ bool TorchWork::wait(std::chrono::milliseconds timeout) {
     }
   }
   settle();
-  if (const auto error = Work::exception()) std::rethrow_exception(error);
+  if (const auto error = Work::exception()) {
+    await_own_signal_if_ours(work_ ? work_->error() : nullptr);
+    std::rethrow_exception(error);
+  }
   // Another thread may have settled, and be about to complete the future.
   std::unique_lock lock(settle_mutex_);
   const auto future = future_;

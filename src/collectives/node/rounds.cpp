@@ -25,12 +25,21 @@ Signature read(const shm::Post& post) {
   return std::bit_cast<Signature>(words);
 }
 
+Signature last_signature_of(const shm::Node& node, int rank) {
+  const auto& posts = node.segment().member(rank).posts;
+  return std::max(read(posts[0]), read(posts[1]),
+                  [](const auto& a, const auto& b) { return a.number < b.number; });
+}
+
 }  // namespace
 
+std::string describe_last_call(const shm::Node& node) {
+  const Signature last = last_signature_of(node, node.rank());
+  return std::format("{}, call {}", describe(last), last.number);
+}
+
 LastCall last_call_of(const shm::Node& node, int rank) {
-  const auto& posts = node.segment().member(rank).posts;
-  const Signature last = std::max(read(posts[0]), read(posts[1]),
-                                  [](const auto& a, const auto& b) { return a.number < b.number; });
+  const Signature last = last_signature_of(node, rank);
   if (last.number == 0) return {0, "it has made no collective call"};
   return {last.number,
           std::format("the last call it reached is call {}, {}", last.number, describe(last))};
@@ -111,11 +120,12 @@ bool Rounds::sleep_until(const Ready& ready) {
   const auto ready_or_failed = [&] { return ready() || node_.has_failed(); };
   const auto deadline = deadline_after(timeout_);
   HealthCheckTimer clock;
+  DeadlockWatch watch = waiter_.watch();
   for (bool slept = false;;) {
     slept |= !waiter_.sleep_unless(event, ready_or_failed, has_transfers());
     if (ready()) return slept;
     const bool is_check_due = clock.is_due();
-    if (is_check_due) waiter_.check_interrupt();
+    if (is_check_due) watch.check();
     // A peer may finish the round and then die or fail, which does not spoil the round.
     if (const auto trouble = find_trouble(is_check_due, deadline); trouble && !ready()) {
       node_.raise(*trouble);
@@ -173,12 +183,13 @@ void Rounds::await(int batch) const {
     return status != Network::Status::waiting || node_.has_failed();
   };
   const auto deadline = deadline_after(timeout_);
+  DeadlockWatch watch = waiter_.watch();
   for (HealthCheckTimer clock;;) {
     if (!waiter_.spin(stirs, true)) waiter_.sleep_unless(node_.message_event(), stirs, true);
     if (status == Network::Status::done) return;
     node_.throw_if_failed();
     if (!clock.is_due()) continue;
-    waiter_.check_interrupt();
+    watch.check();
     if (auto absence = network_->find_absence(batch, calls(), describe_this_call())) {
       node_.raise(*absence);
     }

@@ -13,6 +13,9 @@ namespace shoal {
 // "the last call it reached is call 7, barrier()". Any thread may ask, about any local rank.
 LastCall last_call_of(const shm::Node& node, int rank);
 
+// "barrier(), call 7", for this rank. Any thread may ask.
+std::string describe_last_call(const shm::Node& node);
+
 // Keeps a node's ranks in step. In a round each rank posts, then waits for the posts of all the
 // others. What a rank wrote to shared memory before posting is visible to all after the round.
 //

@@ -126,13 +126,23 @@ void MessageProgress::cancel_for_lost_peers() {
   });
 }
 
+std::optional<DeadlockWatch::Message> MessageProgress::describe_if_unmet(const Message& message) {
+  const std::lock_guard lock(mutex_);
+  if (message.is_done() || message.is_met.load(std::memory_order_relaxed)) return std::nullopt;
+  const bool has_one_source = message.peer == any_source && rank_map_.size() == 2;
+  return DeadlockWatch::Message{has_one_source ? 1 - rank_map_.rank() : message.peer,
+                                message.describe()};
+}
+
 // The timeout runs only while somebody waits: a receive may be posted long before it is needed.
 bool MessageProgress::wait_for(Message& message, std::optional<Clock::time_point> deadline) {
   const Milliseconds timeout = timeout_;
   const auto start = Clock::now();
   const auto give_up = deadline_after(timeout, start);
+  DeadlockWatch watch = waiter_.watch();
   const auto check_health = [&] {
-    waiter_.check_interrupt();
+    const auto unmet = deadline ? std::nullopt : describe_if_unmet(message);
+    unmet ? watch.check(*unmet) : watch.check_interrupt();
     const std::lock_guard lock(mutex_);
     if (deadline || message.is_done() || Clock::now() < give_up) return;
     std::string text =
@@ -194,7 +204,8 @@ bool MessageProgress::wait_for_sends(Clock::time_point deadline) {
     const std::lock_guard lock(mutex_);
     return !mailbox_ || mailbox_->unfinished_sends() == 0;
   };
-  drive([&] { return sent() || Clock::now() >= deadline; }, [&] { waiter_.check_interrupt(); });
+  DeadlockWatch watch = waiter_.watch();
+  drive([&] { return sent() || Clock::now() >= deadline; }, [&] { watch.check_interrupt(); });
   return sent();
 }
 

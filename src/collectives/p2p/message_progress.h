@@ -27,6 +27,7 @@ class MessageProgress {
  private:
   struct Message;
 
+  std::optional<DeadlockWatch::Message> describe_if_unmet(const Message& message);
   bool wait_for(Message& message, std::optional<Clock::time_point> deadline);
   template <class Finished, class CheckHealth>
   void drive(const Finished& finished, const CheckHealth& check_health);

@@ -27,6 +27,7 @@ bool JobQueue::wait(std::unique_lock<std::mutex>& lock, std::optional<Clock::tim
                     std::exception_ptr& interrupt, const Ready& ready) {
   if (ready()) return true;
   progress_thread_.hurry();
+  DeadlockWatch watch = waiter_.watch();
   for (HealthCheckTimer clock; !ready();) {
     const auto next_check = Clock::now() + health_check_interval;
     const auto until = interrupt ? next_check : std::min(next_check, deadline.value_or(next_check));
@@ -36,7 +37,7 @@ bool JobQueue::wait(std::unique_lock<std::mutex>& lock, std::optional<Clock::tim
     if (!clock.is_due()) continue;
     lock.unlock();
     try {
-      waiter_.check_interrupt();
+      deadline ? watch.check_interrupt() : watch.check();
     } catch (...) {
       interrupt = std::current_exception();
     }

@@ -33,6 +33,12 @@ class JobQueue {
     return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id();
   }
 
+  // Nothing runs or is queued. In this order, a call that is under way throughout is never missed.
+  [[nodiscard]] bool is_idle() const {
+    const std::uint64_t served = serving_;
+    return served == issued_;
+  }
+
   // `owner` is what keeps this queue alive.
   std::shared_ptr<Operation> submit(std::move_only_function<void()> task,
                                     const std::shared_ptr<void>& owner);

@@ -10,15 +10,24 @@
 namespace shoal {
 namespace {
 
-thread_local const Waiter* checking = nullptr;
+// A hook that this thread is inside. A signal handler's own waits can run further ones.
+struct RunningHook {
+  const Waiter* waiter;
+  const RunningHook* outer;
+};
+
+thread_local const RunningHook* running_hook = nullptr;
 thread_local std::optional<Clock::time_point> no_yields_until;
 
 }  // namespace
 
-Waiter::Waiter(shm::Node& node, Network* network, std::function<void()> check_interrupt)
-    : node_(node),
+Waiter::Waiter(Group& group, shm::Node& node, Network* network,
+               std::function<void()> check_interrupt, std::function<void()> on_deadlock)
+    : group_(group),
+      node_(node),
       network_(network),
       check_interrupt_(std::move(check_interrupt)),
+      on_deadlock_(std::move(on_deadlock)),
       has_quota_(node.is_crowded() && host::cpu_quota().has_value()) {}
 
 bool Waiter::may_yield() {
@@ -37,14 +46,15 @@ Clock::time_point Waiter::yield(Clock::time_point before) {
   return now;
 }
 
-void Waiter::check_interrupt() const {
-  if (!check_interrupt_ || ThreadPool::owns_this_thread()) return;
-  const Waiter* outer = std::exchange(checking, this);
+void Waiter::run_hook(const std::function<void()>& hook) const {
+  if (!hook || ThreadPool::owns_this_thread()) return;
+  const RunningHook running{this, running_hook};
+  running_hook = &running;
   try {
-    check_interrupt_();
-    checking = outer;
+    hook();
+    running_hook = running.outer;
   } catch (...) {
-    checking = outer;
+    running_hook = running.outer;
     node_.report(
         {ErrorKind::aborted, std::format("{} of group \"{}\" was interrupted",
                                          node_.name_of(node_.rank()), node_.group_name())});
@@ -53,7 +63,10 @@ void Waiter::check_interrupt() const {
 }
 
 bool Waiter::is_checking_interrupt() const {
-  return checking == this;
+  for (const RunningHook* hook = running_hook; hook != nullptr; hook = hook->outer) {
+    if (hook->waiter == this) return true;
+  }
+  return false;
 }
 
 }  // namespace shoal

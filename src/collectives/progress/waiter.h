@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "base/relax.h"
+#include "collectives/progress/deadlock.h"
 #include "collectives/progress/thread_pool.h"
 #include "transport/network.h"
 
@@ -12,7 +13,12 @@ namespace shoal {
 // How a group's threads wait for other ranks: spin, then yield, then sleep.
 class Waiter {
  public:
-  Waiter(shm::Node& node, Network* network, std::function<void()> check_interrupt);
+  // The hooks are those of GroupOptions.
+  Waiter(Group& group, shm::Node& node, Network* network, std::function<void()> check_interrupt,
+         std::function<void()> on_deadlock);
+
+  // Each wait that may sleep has one, and asks it at every health check.
+  [[nodiscard]] DeadlockWatch watch() const { return DeadlockWatch(group_); }
 
   // Polls for a short while, which is cheaper than a sleep and a wake-up if the peer is near.
   template <class Ready>
@@ -49,15 +55,21 @@ class Waiter {
     return event.sleep_unless(ready, health_check_interval);
   }
 
-  // Lets the user end a wait. If they do, the group fails and their exception passes through.
-  void check_interrupt() const;
+  // These let the user end a wait. If they do, the group fails and their exception passes through.
+  void check_interrupt() const { run_hook(check_interrupt_); }
+  void handle_deadlock() const {
+    run_hook(on_deadlock_);
+    check_interrupt();
+  }
 
-  // Whether the calling thread is inside this group's interrupt check, as a signal handler is.
+  // Whether the calling thread is inside one of this group's hooks, as a signal handler is.
   [[nodiscard]] bool is_checking_interrupt() const;
 
  private:
   static constexpr std::chrono::microseconds yield_time{500};
   static constexpr std::chrono::microseconds crowded_yield_time{200};
+
+  void run_hook(const std::function<void()>& hook) const;
 
   // A thread of ours shares its CPU with the user's computation, and would get it back late if it
   // yielded. A user's thread yields soon, in case the peer is waiting for this very CPU.
@@ -74,9 +86,11 @@ class Waiter {
     return false;
   }
 
+  Group& group_;
   shm::Node& node_;
   Network* network_;
   std::function<void()> check_interrupt_;
+  std::function<void()> on_deadlock_;
   // Known for a crowded node only. Under a quota, a yield with nobody to yield to is paid for.
   bool has_quota_;
 };

@@ -9,6 +9,7 @@
 #include "base/numbers.h"
 #include "shoal/error.h"
 #include "transport/shm/event_count.h"
+#include "transport/shm/wait_notice.h"
 
 namespace shoal::shm {
 
@@ -53,6 +54,7 @@ struct Member {
   // The call that it has timed out in, or 0, and what to say of it. Written once, the number last.
   std::atomic<std::uint64_t> stall_query_number;
   FixedString stall_query;
+  WaitNoticeSlot wait_notice;
 };
 
 struct Common {
@@ -61,6 +63,9 @@ struct Common {
   std::atomic<int> reporter;
   // There are more ranks than CPUs for them.
   bool crowded;
+  // Tells a group on one node from all others. The first rank to need it draws it.
+  std::atomic<std::uint64_t> group_id;
+  Waits waits;
 };
 
 // How many bytes have been put in a ring, and taken from it, since the start.
