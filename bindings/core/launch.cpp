@@ -52,7 +52,6 @@ void define_meeting(py::module_& module) {
       .def_readwrite("size", &Launch::size)
       .def_readwrite("local_rank", &Launch::local_rank)
       .def_readwrite("local_size", &Launch::local_size)
-      .def_readwrite("may_load_mpi", &Launch::may_load_mpi)
       .def_readwrite("host", &Launch::host)
       .def_readwrite("port", &Launch::port)
       .def_property_readonly("is_on_one_host", &Launch::is_on_one_host)

@@ -45,8 +45,9 @@ struct Launch {
 
   [[nodiscard]] bool is_on_one_host() const;
 
-  /// Set it if the program will load an MPI library, and start it, only after meet().
-  bool may_load_mpi = false;
+  /// Under Open MPI 5, meet() leaves an idle child process so that MPI can still start afterwards.
+  /// Clear this to go without one, if neither the program nor any library of its will load MPI.
+  bool may_load_mpi = true;
 
   Route route = Route::address;
   std::string host;

@@ -47,7 +47,7 @@ def test_bare_mpirun_on_hosts_whose_names_and_bridges_mislead(peer, new_hosts, t
 AROUND_MPI = """
 import ctypes, sys, shoal
 load = lambda: ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
-if sys.argv[2] != "mpi4py":
+if sys.argv[2] != "later":
     load()
 with shoal.Communicator.from_env(timeout=60) as before:
     assert sys.argv[2] == "unused" or load().MPI_Init(None, None) == 0
@@ -57,10 +57,9 @@ assert sys.argv[2] == "unused" or load().MPI_Finalize() == 0
 """
 
 
-@pytest.mark.parametrize(("count", "how"), [(1, "own"), (2, "own"), (2, "mpi4py"), (2, "unused")])
+@pytest.mark.parametrize(("count", "how"), [(1, "own"), (2, "own"), (2, "later"), (2, "unused")])
 def test_open_mpi_may_start_later_and_bring_its_own_ucx(count, how, new_hosts, tmp_path):
     (script := tmp_path / "script.py").write_text(AROUND_MPI)
-    (tmp_path / "mpi4py.py").touch()
     program = [sys.executable, script, PEERS / "openmpi/lib/libmpi.so.40", how]
     launcher = mpirun("openmpi", 2, new_hosts(count), tmp_path)
     output = run([*launcher, "env", "SHOAL_SPLIT=2", *program], tmp_path)

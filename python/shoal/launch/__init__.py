@@ -17,7 +17,6 @@ while a group forms, and ranks may meet any number of times. Both calls are `sho
 """
 
 import contextlib
-import importlib.util
 import os
 from collections.abc import Iterator
 from datetime import timedelta
@@ -44,7 +43,6 @@ class Launch(Protocol):
     size: int
     local_rank: int
     local_size: int
-    may_load_mpi: bool
     host: str
     port: int
 
@@ -85,8 +83,6 @@ def export_address(launch: Launch, address: str) -> None:
 @contextlib.contextmanager
 def meet(launch: Launch, timeout: Timeout = None) -> Iterator[Store]:
     """Waits out a host whose name or port is not up yet. Failures are RuntimeErrors."""
-    if launch.launcher == "Open MPI" and importlib.util.find_spec("mpi4py"):
-        launch.may_load_mpi = True
     store = core.meet(launch, duration(timeout))
     try:
         yield store

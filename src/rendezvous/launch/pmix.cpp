@@ -223,7 +223,7 @@ std::string broadcast_by_proxy(const Library& pmix, int rank, const std::string&
 }  // namespace
 
 // Open MPI 5's MPI_Init fails unless it is the first in its process to start PMIx. A proxy keeps
-// the pages that the rank had when it was forked, so only a program that may need one gets one.
+// the pages that the rank had when it was forked, so a program can say that it needs none.
 std::string broadcast_by_pmix(const Launch& launch, const std::string& text,
                               const Deadline& deadline) {
   const Library pmix;
