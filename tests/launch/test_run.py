@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -212,6 +213,55 @@ def test_sigusr1_is_for_the_ranks(shoal_run, target):
     for pid in [run.process.pid] if target == "launcher" else [-group for group in run.values()]:
         os.kill(pid, signal.SIGUSR1)
     run.ends_with(0)
+
+
+SAVES_SLOWLY = """
+reader, writer = os.pipe2(os.O_NONBLOCK)
+signal.set_wakeup_fd(writer)  # It gets a byte for each signal.
+came = []
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    signal.signal(number, lambda *_: came.append(True))
+print(os.getpgrp())
+while not came:
+    time.sleep(0.01)
+time.sleep(0.5 + rank)
+with open(f"{folder}/saved-{rank}", "wb") as file:
+    file.write(os.read(reader, 10))
+sys.exit(int(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("stop", "targets", "status"),
+    [
+        (signal.SIGINT, ["launcher"], 130),
+        (signal.SIGTERM, ["launcher", "launcher"], 143),
+        (signal.SIGTERM, ["launcher", "groups"], 143),
+        (signal.SIGTERM, ["groups"], 1),
+        (signal.SIGUSR1, ["launcher", "groups"], 0),
+    ],
+    ids=str,
+)
+def test_each_rank_gets_one_signal_and_time_to_save(shoal_run, tmp_path, stop, targets, status):
+    run = shoal_run("--standalone -n 2", SAVES_SLOWLY, str(min(status, 1)))
+    run.await_lines(2)
+    pids = {"launcher": [run.process.pid], "groups": [-group for group in run.values()]}
+    for target in targets:
+        for pid in pids[target]:
+            os.kill(pid, stop)
+        time.sleep(0.03)
+    run.ends_with(status)
+    assert [list((tmp_path / f"saved-{rank}").read_bytes()) for rank in range(2)] == [[stop]] * 2
+
+
+def test_a_second_ctrl_c_ends_the_ranks_at_once(shoal_run):
+    run = shoal_run("--standalone -n 2", SAVES_SLOWLY.replace("0.5 + rank", "60"), "0")
+    run.await_lines(2)
+    for pause in (1.5, 0):
+        os.kill(run.process.pid, signal.SIGINT)
+        time.sleep(pause)
+    eventually(lambda: not any(map(is_running, run.values())), 10)
+    run.ends_with(130)
 
 
 def test_two_jobs_at_once_listen_on_loopback_only(shoal_run, new_hosts, tmp_path):

@@ -2,12 +2,15 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import logging
 import os
 import signal
+import subprocess
 import sys
 import time
+from types import FrameType
 from typing import Any
 
 import torch
@@ -30,6 +33,15 @@ from shoal.launch.run.failures import (
 from shoal.launch.run.nodes import Nodes, choose_rendezvous
 
 
+def _signal_rank(parent: subprocess.Popen[bytes], death_sig: signal.Signals) -> None:
+    """Stands in for torch's way, which is to signal the process group of the rank's supervisor."""
+    if death_sig in supervisor.REQUESTS:
+        parent.send_signal(supervisor.REQUESTS[death_sig])
+    else:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(parent.pid, death_sig)
+
+
 class _Agent(AgentBase):
     """Also reports failures in order, and fails when another node does."""
 
@@ -37,18 +49,32 @@ class _Agent(AgentBase):
         super().__init__(spec, DefaultLogsSpecs(log_dir=os.devnull))
         self.status = 1
         self._log = log
+        self._stopped_at: float | None = None
         self._nodes = spec.rdzv_handler if isinstance(spec.rdzv_handler, Nodes) else None
 
     def pass_on(self, number: int, _frame: object) -> None:
-        for group in self.processes.pids().values() if self.processes else ():
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(group, number)
+        for process in self.processes.subprocess_handlers.values() if self.processes else ():
+            process.close(signal.Signals(number))
+
+    def _stop(self, number: int, frame: FrameType | None) -> None:
+        """Wrappers such as `timeout` repeat a signal. Only a second Ctrl-C ends the grace."""
+        if self._stopped_at is None:
+            self._stopped_at = time.monotonic()
+            raise_signal_exception(number, frame)
+        if number == signal.SIGINT and time.monotonic() - self._stopped_at > 1:
+            for process in self.processes.subprocess_handlers.values():
+                process.proc.send_signal(signal.SIGALRM)  # A supervisor's alarm ends its rank.
 
     def start_workers(self, worker_group: WorkerGroup) -> Any:
         self._log.clear()
         self._own_result = RunResult(WorkerState.HEALTHY)
         self._first: Failure | None = None
-        return super().start_workers(worker_group)
+        pids = super().start_workers(worker_group)
+        for process in self.processes.subprocess_handlers.values():
+            process.close = functools.partial(_signal_rank, process.proc)
+        for number in supervisor.STOP_SIGNALS:
+            signal.signal(number, self._stop)
+        return pids
 
     def restart_workers(self, worker_group: WorkerGroup) -> None:
         self.store = worker_group.store = None  # The next store may want the same port.
@@ -136,7 +162,7 @@ def _run_agent(options: argparse.Namespace, kind: str, words: list[str]) -> int:
     supervisor.adopt_orphans()
     agent = _Agent(spec, log)
     # Schedulers send these to ask for a checkpoint before the time limit.
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
+    for number in supervisor.SAVE_SIGNALS:
         signal.signal(number, agent.pass_on)
     # An elastic job goes on without a node that is told to stop, so its rendezvous stays open.
     with contextlib.ExitStack() as stack:

@@ -1,13 +1,16 @@
 """The parent of one rank: `supervisor.py SETTINGS WORD...`. It imports nothing of Shoal.
 
 It binds the rank, marks its output, logs when and how it failed, and ends all that the rank has
-started. torchrun's agent gives the two a process group, which it signals as a whole.
+started. The two have a process group. Schedulers signal every process of a job, and so the agent
+only asks for a signal, which the supervisor sends unless the group has just had it.
 """
 
 import contextlib
 import ctypes
+import functools
 import io
 import json
+import math
 import os
 import re
 import runpy
@@ -21,7 +24,15 @@ from typing import Any, NoReturn
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
-_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+SAVE_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
+#: By signal, the one with which the agent asks for it.
+REQUESTS = {
+    number: signal.SIGRTMIN + index
+    for index, number in enumerate(sorted(STOP_SIGNALS | SAVE_SIGNALS))
+}
+# How much later than the agent's copy of a signal the group's own may come.
+_LAG_SECONDS = 0.2
 # The agent kills the group after 30 s, which would spare whatever has left the group.
 _GRACE_SECONDS = 25
 _LONGEST_LINE = 1 << 20
@@ -131,12 +142,28 @@ def end_descendants() -> None:
 
 def _supervise(settings: dict[str, Any], rank: int, pipes: dict[int, tuple[int, int]]) -> NoReturn:
     is_stopping = False
+    came_at: dict[int, float] = {}
 
-    def on_stop(*_: object) -> None:
+    def note_stop(number: int) -> None:
         nonlocal is_stopping
-        if not is_stopping:
+        if number in STOP_SIGNALS and not is_stopping:
+            is_stopping = True
             signal.alarm(_GRACE_SECONDS)
-        is_stopping = True
+
+    def on_signal(number: int, _frame: object) -> None:
+        came_at[number] = time.monotonic()
+        note_stop(number)
+
+    def on_request(number: int, *_: object) -> None:
+        asked_at = time.monotonic()
+        note_stop(number)
+        time.sleep(_LAG_SECONDS)
+        if number in STOP_SIGNALS:  # A second one would cut short the rank's save.
+            is_repeat = not STOP_SIGNALS.isdisjoint(came_at)
+        else:
+            is_repeat = came_at.get(number, -math.inf) > asked_at - _LAG_SECONDS
+        if not is_repeat:
+            os.killpg(0, number)
 
     copiers = []
     for target, (reader, writer) in pipes.items():
@@ -144,13 +171,15 @@ def _supervise(settings: dict[str, Any], rank: int, pipes: dict[int, tuple[int, 
         mark = f"[rank {settings['rank']}] ".encode()
         copiers.append(threading.Thread(target=_copy_lines, args=(reader, target, mark)))
         copiers[-1].start()
-    for number in _STOP_SIGNALS:
-        signal.signal(number, on_stop)
-        if number in signal.sigpending():  # It may have come before there was a rank to get it.
+    for number, request in REQUESTS.items():
+        signal.signal(number, on_signal)
+        signal.signal(request, functools.partial(on_request, number))
+        # It may have come before there was a rank to get it.
+        if number in STOP_SIGNALS & signal.sigpending():
             os.kill(rank, number)
     signal.signal(signal.SIGALRM, lambda *_: _kill_children())
-    # The others stay blocked: a SIGUSR1 to the group, say, is meant for the rank.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*_STOP_SIGNALS, signal.SIGALRM})
+    # The others stay blocked: sent to the group, they are meant for the rank.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*REQUESTS, *REQUESTS.values(), signal.SIGALRM})
 
     while (ended := os.wait())[0] != rank:
         pass
