@@ -12,6 +12,7 @@ from shoal._backend import register
 from shoal._compat.groups import backend_for, default_group, has_backend
 from shoal._devices import agree_on_backend, take_device
 from shoal._native import native
+from shoal._together import new_name
 from shoal.launch._cores import take_cores
 from shoal.launch._torch_store import await_key, open_torch_store
 
@@ -37,25 +38,36 @@ def init(backend: str | None = None, *, timeout: launch.Timeout = None) -> None:
     job = launch.find()
     timeout = launch.duration(timeout)
     device, excepthook = take_device(job.local_rank), sys.excepthook
+    if job.launcher != "none":
+        # Torch binds NCCL to the card of this number as the group forms, or else guesses one.
+        os.environ["LOCAL_RANK"] = str(job.local_rank)
     _form_group(job, backend or "shoal", timeout)
     # A vendor's library could hang if only some ranks started it, so they first agree without it.
     if backend is None and (agreed := agree_on_backend(device)) != "shoal":
+        store = _unused_part_of_store() if job.has_agent_store else None
         dist.destroy_process_group()
         sys.excepthook = excepthook  # Each default group adds the rank to tracebacks.
-        _form_group(job, agreed, timeout)
+        _form_group(job, agreed, timeout, store)
     take_cores()
     if job.launcher != "none":
         # Scripts and libraries that were written for torchrun read these.
         os.environ.update(
             RANK=str(job.rank),
             WORLD_SIZE=str(job.size),
-            LOCAL_RANK=str(job.local_rank),
             LOCAL_WORLD_SIZE=str(job.local_size),
         )
     _log(job, device)
 
 
-def _form_group(job: launch.Launch, backend: str, timeout: timedelta) -> None:
+def _unused_part_of_store() -> dist.Store:
+    """Collective. After a restart, a vendor's library would read an earlier attempt's addresses."""
+    world = default_group()
+    return dist.PrefixStore(new_name(world), world.get_group_store())
+
+
+def _form_group(
+    job: launch.Launch, backend: str, timeout: timedelta, agent_store: dist.Store | None = None
+) -> None:
     def form_on(store: dist.Store | None) -> None:
         dist.init_process_group(
             backend, store=store, rank=job.rank, world_size=job.size, timeout=timeout
@@ -65,7 +77,7 @@ def _form_group(job: launch.Launch, backend: str, timeout: timedelta) -> None:
         form_on(dist.HashStore())
         return
     with launch.meet(job, timeout) as rendezvous:
-        form_on(None if job.has_agent_store else open_torch_store(job, rendezvous, timeout))
+        form_on(agent_store if job.has_agent_store else open_torch_store(job, rendezvous, timeout))
         if job.local_size < job.size:
             # Accelerate refuses a job on several hosts without it, even one that has its group.
             launch.export_address(job, job.host or _address_of_rank_0(job, rendezvous, timeout))

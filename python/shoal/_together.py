@@ -1,5 +1,6 @@
 """Work that all ranks do, and that fails on all of them if it fails on one."""
 
+import secrets
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -14,6 +15,11 @@ def all_gather(value: T, group: dist.ProcessGroup | None) -> list[T]:
     if len(values) > 1:
         dist.all_gather_object(values, value, group)
     return values
+
+
+def new_name(group: dist.ProcessGroup) -> str:
+    """Collective. For keys in the store, where torchrun keeps those of earlier attempts."""
+    return all_gather(secrets.token_hex(6), group)[0]
 
 
 class AllRanks:

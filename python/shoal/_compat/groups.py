@@ -1,5 +1,7 @@
 """Torch's process groups."""
 
+import contextlib
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -17,6 +19,15 @@ def has_backend(group: dist.ProcessGroup, device: torch.device) -> bool:
 
 def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
     return group._get_backend(device)
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
+    """For `new_group`, which inherits none. None if no backend of the group tells its own."""
+    for device in sorted(group._device_types, key=lambda device: device.type != "cpu"):
+        with contextlib.suppress(AttributeError, RuntimeError):
+            timeout: timedelta = backend_for(group, device).options._timeout
+            return timeout
+    return None
 
 
 def skip_flight_recorder(backend: str) -> None:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import shoal
+from shoal._compat.groups import default_group, timeout_of
 from shoal.bench.cells import Cell, Result
 from shoal.bench.lockstep import Lockstep
 from shoal.bench.workload import Allocate, Call, Workload
@@ -28,7 +29,9 @@ class Contender:
 
 def new_group(backend: str) -> dist.ProcessGroup:
     """Another group of all the ranks."""
-    return cast(dist.ProcessGroup, dist.new_group(backend=backend))
+    return cast(
+        dist.ProcessGroup, dist.new_group(backend=backend, timeout=timeout_of(default_group()))
+    )
 
 
 def backend_contender(backend: str, shared: bool = False) -> Contender:

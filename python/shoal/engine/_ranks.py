@@ -8,6 +8,7 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
+from shoal._compat.groups import default_group, timeout_of
 from shoal._devices import take_device
 from shoal._topology import node_of
 
@@ -20,10 +21,11 @@ class Ranks:
     def __init__(self, on_cpus: bool = False) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
-        is_ours = backends.get("cpu") == "shoal"
+        world, is_ours = default_group(), backends.get("cpu") == "shoal"
         #: For CPU tensors: Shoal's, even if the script has made a default group of another backend.
         self.group = cast(
-            dist.ProcessGroup, dist.group.WORLD if is_ours else dist.new_group(backend="shoal")
+            dist.ProcessGroup,
+            world if is_ours else dist.new_group(backend="shoal", timeout=timeout_of(world)),
         )
         nodes = [node_of(rank, self.group) for rank in range(self.size)]
         self.span_nodes = len(set(nodes)) > 1
@@ -34,7 +36,7 @@ class Ranks:
         accelerator = None if on_cpus else torch.accelerator.current_accelerator(True)
         if accelerator is not None and accelerator.type in backends:
             self.device = cast(torch.device, take_device(self.local_rank))
-            self.device_group = cast(dist.ProcessGroup, dist.group.WORLD)
+            self.device_group = world
         elif accelerator is not None:
             self.notice(
                 f"the engine trains on CPUs, because the default group has no backend for "

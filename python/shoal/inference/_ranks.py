@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from shoal._compat.groups import default_group
+from shoal._compat.groups import default_group, timeout_of
 from shoal._init import init
 from shoal._native import native
 from shoal._together import AllRanks
@@ -61,7 +61,7 @@ def _choose_group(size: int | None, given: dist.ProcessGroup | None) -> dist.Pro
         it for it in pairs if not it.startswith("cpu:") and not it.endswith((":gloo", ":shoal"))
     ]
     backend = ",".join(["cpu:shoal", *vendors]) if vendors else "shoal"
-    made = dist.new_group(members, backend=backend, use_local_synchronization=True)
+    made = dist.new_group(members, timeout_of(group), backend, use_local_synchronization=True)
     return cast(dist.ProcessGroup, made)
 
 

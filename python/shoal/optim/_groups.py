@@ -5,8 +5,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shoal._compat.groups import backend_for, copy_of_gloo, has_backend
+from shoal._compat.groups import backend_for, copy_of_gloo, has_backend, timeout_of
 from shoal._native import native
+from shoal._together import new_name
 
 _CPU = torch.device("cpu")
 
@@ -40,8 +41,7 @@ def _copy(group: dist.ProcessGroup, device: torch.device) -> Any:
     if not backend_for(group, device).supports_splitting:
         return _remade(group, dist.get_backend_config(group))
     # Unlike new_group, this leaves alone the count from which torch names everyone's groups.
-    number = group.get_group_store().add(f"shoal-optimizers/{group.rank()}", 1)
-    name = f"{group.group_name}/optimizer-{number}"
+    name = f"{group.group_name}/optimizer-{new_name(group)}"
     if isinstance(backend := backend_for(group, device), dist.ProcessGroupGloo):
         return copy_of_gloo(group, backend, name)
     return group.split_group(list(range(group.size())), group_name=name)  # type: ignore[arg-type]
@@ -57,4 +57,4 @@ def _remade(group: dist.ProcessGroup, backend: str) -> Any:
             f"shoal: the optimizer cannot copy a sub-group of the {dist.get_backend(group)} "
             'backend. Make it with "shoal" or "gloo", paired as in "cpu:shoal,cuda:nccl".'
         )
-    return dist.new_group(backend=backend, group_desc="optimizer")
+    return dist.new_group(backend=backend, timeout=timeout_of(group), group_desc="optimizer")
