@@ -56,7 +56,11 @@ inline void check_interrupt() {
 // A deadlock may be with a peer that is in a handler already, and waits there for this rank's.
 inline void handle_deadlock() {
   if (!can_handle_signals()) return;
-  if (!handle_ctrl_c()) run_signal_handlers();
+  if (handle_ctrl_c()) return;
+  for (int number = 1; number < NSIG; ++number) {
+    if (HeldSignals::take(number)) PyErr_SetInterruptEx(number);
+  }
+  run_signal_handlers();
 }
 
 // Call it before raising `error`. A signal reaches the ranks at slightly different times, and the

@@ -10,7 +10,8 @@ std::uint64_t depth = 0;
 
 std::atomic<std::uint64_t> fork_count = 0;
 
-[[maybe_unused]] const int registered = pthread_atfork([] { ++fork_count; }, nullptr, [] { ++depth; });
+[[maybe_unused]] const int registered =
+    pthread_atfork([] { ++fork_count; }, nullptr, [] { ++depth; });
 
 }  // namespace
 

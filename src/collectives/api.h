@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "collectives/close_last.h"
 #include "collectives/coalesce.h"
 #include "collectives/progress/deadlock.h"
 #include "collectives/progress/thread_pool.h"

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/settings.h"
+#include "collectives/close_last.h"
 #include "collectives/cluster/cluster_collectives.h"
 #include "rendezvous/group/discovery.h"
 
@@ -139,9 +140,20 @@ void Group::check_members(std::span<const int> members, const std::string& new_n
 
 void Group::close_all(Milliseconds grace) {
   const auto deadline = deadline_after(grace);
-  live_groups().for_each([&](Group& group) {
+  const auto close = [&](Group& group) {
     group.close(std::chrono::duration_cast<Milliseconds>(deadline - Clock::now()));
+  };
+  live_groups().for_each([&](Group& group) {
+    if (!group.prepare_to_close_last) close(group);
   });
+  live_groups().for_each([](Group& group) {
+    if (group.prepare_to_close_last) group.prepare_to_close_last();
+  });
+  live_groups().for_each(close);
+}
+
+void close_last(Communicator& comm, std::function<void()> prepare) {
+  Group::of(comm).prepare_to_close_last = std::move(prepare);
 }
 
 std::vector<std::shared_ptr<Group>> Group::all() {

@@ -72,6 +72,7 @@ class Group : public std::enable_shared_from_this<Group> {
   const std::uint64_t id;  // The same on all ranks.
   const std::vector<int> ranks_in_parent;
   std::atomic<Milliseconds> timeout;
+  std::function<void()> prepare_to_close_last;  // See close_last.h.
   Meter meter{rank_map.rank(), rank_map.size(), network != nullptr};
   const std::shared_ptr<Accumulator> accumulator = open_accumulator();
 

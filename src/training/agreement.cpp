@@ -93,7 +93,8 @@ void agree_on_shapes(Exchange& exchange, Reducer& reducer, int first,
   }
 }
 
-void require_same_weights(Exchange& exchange, std::span<const std::int64_t> digests, bool may_be_a_neighbour) {
+void require_same_weights(Exchange& exchange, std::span<const std::int64_t> digests,
+                          bool may_be_a_neighbour) {
   if (const auto difference = find_difference(exchange, digests)) {
     refuse_unequal_edits(difference->first, difference->second, may_be_a_neighbour);
   }

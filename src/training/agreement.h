@@ -23,7 +23,7 @@ void agree_on_shapes(Exchange& exchange, Reducer& reducer, int first,
 
 // Throws unless all ranks have the same digest of each parameter's weights. Collective.
 void require_same_weights(Exchange& exchange, std::span<const std::int64_t> digests,
- bool may_be_a_neighbour = false);
+                          bool may_be_a_neighbour = false);
 [[noreturn]] void refuse_unequal_edits(int parameter, int rank, bool may_be_a_neighbour);
 
 }  // namespace shoal::training

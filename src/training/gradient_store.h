@@ -53,7 +53,8 @@ class GradientStore {
   // What its stored values are to be multiplied by after `edit`, or nothing if it is zeros.
   [[nodiscard]] std::optional<double> factor_of(int parameter, const GradientEdit& edit) const {
     const Entry& entry = entries_[parameter];
-    const bool has_values = entry.exists && entry.is_stored && edit.kind == GradientEdit::Kind::scale;
+    const bool has_values =
+        entry.exists && entry.is_stored && edit.kind == GradientEdit::Kind::scale;
     return has_values ? std::optional(entry.factor * edit.factor) : std::nullopt;
   }
 

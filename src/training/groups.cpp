@@ -14,8 +14,9 @@ Groups groups_around(std::unique_ptr<Exchange> data, GroupOptions options) {
   Groups groups{std::move(data)};
   Exchange& other = *groups.data;
   try {
-    Communicator comm = form_group([&](const std::string& mine) { return gather_texts(other, mine); },
-                                   other.rank(), other.size(), std::move(options));
+    Communicator comm =
+        form_group([&](const std::string& mine) { return gather_texts(other, mine); }, other.rank(),
+                   other.size(), std::move(options));
     groups.control = exchange_over(*comm.split(0, 0, "checkpoints"));
     groups.agreement = exchange_over(std::move(comm));
   } catch (const Error& error) {

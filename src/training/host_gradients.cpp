@@ -33,7 +33,7 @@ HostGradients::Piece HostGradients::piece(int parameter) const {
 
 // The sum of `gradients` over a range of their bucket, in `scratch` unless it exists already.
 Input HostGradients::view_of(Range range, std::span<const LocalGradient> gradients,
-                                Output scratch) const {
+                             Output scratch) const {
   bool is_blank = true;
   for (const LocalGradient& gradient : gradients) {
     const Range place = plan_.parameters()[gradient.parameter].in_bucket;
@@ -76,7 +76,7 @@ void HostGradients::add_alone(const LocalGradient& gradient, double factor) {
 }
 
 void HostGradients::reduce(int bucket_index, std::span<const LocalGradient> gradients,
-                              double factor, const std::function<void()>& on_progress) {
+                           double factor, const std::function<void()>& on_progress) {
   for (const LocalGradient& gradient : gradients) {
     if (gradient.await_values) gradient.await_values();
   }

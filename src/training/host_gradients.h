@@ -16,7 +16,7 @@ class HostGradients final : public GradientStore {
  public:
   // `idle_cores` is empty if backward itself runs on them.
   HostGradients(Exchange& exchange, const Plan& plan, const State& state,
-                   std::optional<NarrowWire>& wire, ParallelFor idle_cores)
+                std::optional<NarrowWire>& wire, ParallelFor idle_cores)
       : GradientStore(plan),
         exchange_(exchange),
         state_(state),

@@ -155,7 +155,9 @@ void HostShards::measure(std::span<const LocalParameter> locals) {
     const Input values = locals[i].gradient.slice(range.first, range.count());
     parts[part] = kernels::measure(values).squares * locals[i].norm_weight;
   });
-  const auto sum_of = [](const auto& terms) { return std::ranges::fold_left(terms, 0.0, std::plus()); };
+  const auto sum_of = [](const auto& terms) {
+    return std::ranges::fold_left(terms, 0.0, std::plus());
+  };
   squares_ = locals.empty() ? 0 : sum_of(gather_values(exchange_, sum_of(parts)));
   for (int i = 0; i < std::ssize(plan_.parameters()); ++i) {
     squares_ += gradients_.magnitude(i).squares;
@@ -178,9 +180,10 @@ void HostShards::run(std::span<const Job> jobs) const {
     if (!options_.pack_moments || settings->rule != kernels::Rule::adam) {
       return kernels::update(*settings, args.slice(range.first, range.count()));
     }
-    const kernels::PackedMoments moments{
-        state_.of(parameter).packed(Slot::first_moment), state_.of(parameter).packed(Slot::second_moment),
-        static_cast<std::uint64_t>(parameter), plan_.parameters()[parameter].piece.first};
+    const kernels::PackedMoments moments{state_.of(parameter).packed(Slot::first_moment),
+                                         state_.of(parameter).packed(Slot::second_moment),
+                                         static_cast<std::uint64_t>(parameter),
+                                         plan_.parameters()[parameter].piece.first};
     kernels::update_packed(*settings, args, moments, range.first, range.last);
   });
 }
@@ -206,7 +209,8 @@ void HostShards::update(std::span<const Update> updates,
   // A bucket crosses the network, or goes to a device, while this thread updates the next ones.
   std::vector<std::packaged_task<void()>> tasks;
   for (auto& [bucket, jobs] : by_bucket) {
-    updated_[bucket] = tasks.emplace_back([this, jobs = std::move(jobs)] { run(jobs); }).get_future();
+    updated_[bucket] =
+        tasks.emplace_back([this, jobs = std::move(jobs)] { run(jobs); }).get_future();
   }
   updater_ = std::jthread([tasks = std::move(tasks)] mutable {
     for (auto& task : tasks) task();

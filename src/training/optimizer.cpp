@@ -58,7 +58,7 @@ std::vector<int> Optimizer::step(const StepRequest& request) {
   // A rank may have been interrupted just as the last one came. It then misses this round, and no
   // rank writes. Past it, all finish the step, so a checkpoint never has a part of one.
   const UninterruptibleSection section;
-  gather_values(groups_.meeting_place(), true);
+  gather_values(groups_.meeting_place(), std::uint8_t());
   shards_->adopt_changes(*groups_.data, changes_in(intents), false);
 
   std::vector<Update> updates;
@@ -146,12 +146,14 @@ void Optimizer::end_checkpoint() {
 
 void Optimizer::agree_on_state(std::uint64_t digest) {
   commit();
-  const auto odd = find_odd_settings(reducer_.meet({.kind = Intent::Kind::edit_state, .settings = digest}));
+  const auto odd =
+      find_odd_settings(reducer_.meet({.kind = Intent::Kind::edit_state, .settings = digest}));
   if (!odd) return;
-  fail(ErrorKind::mismatch,
-       "the optimizer's state was edited differently on rank 0 and rank {}. The ranks hold parts of "
-       "one state, so all must edit it alike.",
-       *odd);
+  fail(
+      ErrorKind::mismatch,
+      "the optimizer's state was edited differently on rank 0 and rank {}. The ranks hold parts of "
+      "one state, so all must edit it alike.",
+      *odd);
 }
 
 }  // namespace shoal::training

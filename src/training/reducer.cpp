@@ -18,8 +18,9 @@ constexpr std::chrono::seconds longest_stall{5};
 constexpr std::int32_t no_more_buckets = -1;
 
 std::string_view name_of(Intent::Kind kind) {
-  constexpr std::array names{"backward()", "step()", "a checkpoint", "add_param_group()",
- "an edit of its state", "sharing buffers"};
+  constexpr std::array names{"backward()",           "step()",
+                             "a checkpoint",         "add_param_group()",
+                             "an edit of its state", "sharing buffers"};
   return names.at(std::to_underlying(kind));
 }
 
@@ -81,7 +82,8 @@ void Reducer::deliver(LocalGradient gradient, double factor) {
   pass.full.push_back(std::move(pass.filling.extract(bucket).mapped()));
   if (!pacing_.is_lockstep) return hold_back(lock);
   if (passes_.size() > 1) return;
-  pause(lock, Pause::Place::bucket, GiveUp::on_stall, [&] { return pass.is_postponed || pass.full.empty(); });
+  pause(lock, Pause::Place::bucket, GiveUp::on_stall,
+        [&] { return pass.is_postponed || pass.full.empty(); });
 }
 
 // Returns whether a pass was open. Needs the lock.
@@ -200,12 +202,14 @@ std::vector<Intent> Reducer::meet(Intent intent) {
 bool Reducer::meet_to_share_buffers() {
   finish_passes();
   const auto intents = gather_values(meeting_place_, Intent{Intent::Kind::share_buffers});
-  return std::ranges::count(intents, Intent::Kind::share_buffers, &Intent::kind) == std::ssize(intents);
+  return std::ranges::count(intents, Intent::Kind::share_buffers, &Intent::kind) ==
+         std::ssize(intents);
 }
 
 void Reducer::refuse_early_read() {
   const std::string text = std::format(
-      "rank {} read the gradient or its norm after fewer backward calls than another rank makes, so "
+      "rank {} read the gradient or its norm after fewer backward calls than another rank makes, "
+      "so "
       "it got a part. Give the optimizer max_grad_norm, and read optimizer.grad_norm.",
       exchange_.rank());
   abort(text);
@@ -331,7 +335,8 @@ bool Reducer::pin_pause(std::unique_lock<std::mutex>& lock, std::int64_t positio
   lock.unlock();
   const std::vector<std::int64_t> positions = gather_values(meeting_place_, position);
   lock.lock();
-  if (position < 0 || std::ranges::count(positions, position) != std::ssize(positions)) return false;
+  if (position < 0 || std::ranges::count(positions, position) != std::ssize(positions))
+    return false;
   // A program may have given up while the last rank was on its way.
   pause_.is_pinned = pause_.number == number && pause_.place != Pause::Place::none;
   std::array<std::uint8_t, 1> all_pinned{pause_.is_pinned};

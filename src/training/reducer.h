@@ -15,7 +15,14 @@ namespace shoal::training {
 
 // What a rank is about to do, with the facts that the others need to do it too.
 struct Intent {
-  enum class Kind : std::int32_t { backward, step, checkpoint, add_parameters, edit_state, share_buffers };
+  enum class Kind : std::int32_t {
+    backward,
+    step,
+    checkpoint,
+    add_parameters,
+    edit_state,
+    share_buffers
+  };
 
   Kind kind;
   std::int32_t rebound_parameter = -1;

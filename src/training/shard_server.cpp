@@ -11,6 +11,8 @@ namespace {
 constexpr int request_tag = 1;
 constexpr int reply_tag = 2;
 
+}  // namespace
+
 struct PieceRequest {
   Output bytes() { return {this, sizeof *this, DataType::uint8}; }
 
@@ -19,8 +21,6 @@ struct PieceRequest {
   Slot slot;
   DataType type;
 };
-
-}  // namespace
 
 // Its pending receive keeps it alive, until the group is closed or fails.
 struct ShardServer::Service : std::enable_shared_from_this<Service> {
@@ -52,7 +52,7 @@ struct ShardServer::Service : std::enable_shared_from_this<Service> {
   void leave() try {
     if (has_left.test_and_set()) return;
     comm()
-        .submit([](Communicator& all) { all.barrier(); }, {.label = "dropping the optimizer"})
+        .submit([](Communicator& all) { all.barrier(); }, {std::nullopt, "dropping the optimizer"})
         .then([self = shared_from_this()](const auto&) { self->comm().close({}); });
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the group is closed already
   }
@@ -84,7 +84,9 @@ void ShardServer::offer(Reader reader) {
 }
 
 void ShardServer::fetch(int parameter, Slot slot, std::span<const Range> pieces, Output whole) {
-  const auto part_of = [&](int rank) { return whole.slice(pieces[rank].first, pieces[rank].count()); };
+  const auto part_of = [&](int rank) {
+    return whole.slice(pieces[rank].first, pieces[rank].count());
+  };
   if (part_of(rank_).count != 0) service_->reader(parameter)(slot, part_of(rank_));
 
   // An interrupt would fail the group, which a last checkpoint needs.

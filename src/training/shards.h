@@ -17,21 +17,21 @@ struct LocalParameter {
   Output weights;
   bool has_gradient;
   Input gradient;
-  double norm_weight;  // 1 over the number of ranks that hold the same elements.
+  double norm_weight;             // 1 over the number of ranks that hold the same elements.
   const void* tensors = nullptr;  // Whatever else the caller's own Shards need.
 };
 
 // One parameter's part in a step.
 struct Update {
   int parameter;
-  int group;  // Which of the step's settings apply.
-  std::int64_t step;  // Counting this one.
+  int group;                    // Which of the step's settings apply.
+  std::int64_t step;            // Counting this one.
   const LocalParameter* local;  // Null for a sharded parameter.
 };
 
 // What ranks hold differently, and should not.
 struct Divergence {
-  int rank;  // One that differs from rank 0.
+  int rank;                   // One that differs from rank 0.
   std::optional<int> bucket;  // Of weights. With none, it is the gradients' scale.
 };
 

@@ -131,7 +131,8 @@ void WeightBlock::for_each_edit(Range bytes, const Visit& visit) const {
 std::uint64_t WeightBlock::hash_edits(Range bytes) const {
   std::uint64_t hash = 0;
   for_each_edit(bytes, [&](Range part) {
-    hash = scramble(hash + part.first) + digest_of({visible() + part.first, part.count(), DataType::byte});
+    hash = scramble(hash + part.first) +
+           digest_of({visible() + part.first, part.count(), DataType::byte});
   });
   return hash;
 }

@@ -58,7 +58,7 @@ class WeightBlock {
   bool is_alone_;  // Then there is one view, and nobody to compare edits with.
   bool is_shared_ = false;
   std::uint64_t forks_ = forks();
-  Descriptor next_file_;  // One that only the settled view has moved to.
+  Descriptor next_file_;       // One that only the settled view has moved to.
   std::vector<Range> edited_;  // Runs of whole pages, in order.
 };
 

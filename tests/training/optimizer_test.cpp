@@ -5,6 +5,7 @@
 
 #include "ranks.h"
 #include "training/errors.h"
+#include "training/host_shards.h"
 
 namespace shoal::testing {
 namespace {
@@ -41,8 +42,13 @@ class Trainer {
   static constexpr std::array<std::size_t, 6> counts{300'001, 7, 0, 1000, 270'000, 64};
 
   Trainer(Communicator& comm, bool share)
-      : optimizer(training::exchange_over(comm.split(0).value()),
-                  {[](std::size_t count, const auto& task) { task(0, count); }, {}, share}),
+      : optimizer(training::groups_from(comm),
+                  [share](training::Exchange& exchange, const training::Plan& plan) {
+                    return std::make_unique<training::HostShards>(
+                        exchange, plan, training::HostOptions{in_sequence, share});
+                  },
+                  {}),
+        shards_(static_cast<training::HostShards&>(optimizer.shards())),
         ranks_(comm.size()) {
     const std::vector<float> start(counts[0], static_cast<float>(comm.rank()));
     std::vector<ParameterShape> shapes;
@@ -51,7 +57,8 @@ class Trainer {
       shapes.push_back({DataType::float32, count, false});
       values.emplace_back(std::span(start).first(count));
     }
-    optimizer.add(shapes, values);
+    optimizer.add(shapes);
+    shards_.fill(values);
   }
 
   static float pattern(std::size_t element) { return static_cast<float>(element % 5); }
@@ -62,23 +69,33 @@ class Trainer {
     optimizer.reducer().deliver({parameter, *values, values}, ranks_);
   }
 
-  training::StepResult step(double rate = 1) {
+  training::Outcome step(double rate = 1) {
     const std::array settings{kernels::UpdateSettings{kernels::Rule::sgd, rate}};
     const std::array<int, counts.size()> groups{};
-    const auto result = optimizer.step({settings, groups, {}, {}});
+    optimizer.step({settings, groups, {}, {}});
     for (int i = 0; i < std::ssize(counts); ++i) {
       optimizer.reducer().edit(i, {GradientEdit::Kind::discard});
     }
-    return result;
+    return optimizer.take_outcome().value();
   }
 
   std::span<float> weights(int parameter) const {
-    return {reinterpret_cast<float*>(optimizer.visible_weights(parameter).data), counts[parameter]};
+    return {reinterpret_cast<float*>(shards_.visible_weights(parameter).data), counts[parameter]};
+  }
+
+  // What this rank alone reads of a gradient.
+  std::vector<float> fetch(int parameter) {
+    optimizer.reducer().finish_passes();
+    std::vector<float> whole(counts[parameter]);
+    optimizer.server()->fetch(parameter, training::Slot::gradient,
+                              optimizer.plan().pieces(parameter), whole);
+    return whole;
   }
 
   training::Optimizer optimizer;
 
  private:
+  training::HostShards& shards_;
   double ranks_;  // As a factor, it turns the mean into a sum.
 };
 
@@ -110,6 +127,20 @@ TEST(Optimizer, SumsGradientsThatComeInAnyOrderAndNumber) {
       }
     });
   }
+}
+
+TEST(Optimizer, OneRankReadsAWholeGradientWhileTheOthersWaitElsewhere) {
+  run_as_threads(3, [](Communicator& comm) {
+    Trainer trainer(comm, true);
+    trainer.deliver(0, 1);
+    trainer.optimizer.reducer().end_pass();
+    if (comm.rank() == 1) {
+      const std::vector<float> whole = trainer.fetch(0);
+      for (std::size_t at = 0; at < whole.size(); ++at)
+        ASSERT_EQ(whole[at], 3 * Trainer::pattern(at));
+    }
+    comm.barrier();
+  });
 }
 
 TEST(Optimizer, AdoptsEqualEditsAndNamesUnequalOnes) {

@@ -11,7 +11,8 @@ namespace shoal::torch_binding {
 namespace {
 
 bool can_measure(at::TensorList tensors, MeasureKernel kernel) {
-  return kernel != nullptr && !std::ranges::contains(tensors, at::kDouble, &at::Tensor::scalar_type);
+  return kernel != nullptr &&
+         !std::ranges::contains(tensors, at::kDouble, &at::Tensor::scalar_type);
 }
 
 }  // namespace
@@ -21,7 +22,8 @@ at::Tensor sum_of_squares(at::TensorList tensors, MeasureKernel kernel) {
   std::map<at::ScalarType, std::vector<at::Tensor>> by_type;
   for (const at::Tensor& flat : tensors) by_type[flat.scalar_type()].push_back(flat);
   std::vector<at::Tensor> norms;
-  for (const auto& [type, same] : by_type) norms.append_range(at::_foreach_norm(same, 2, at::kDouble));
+  for (const auto& [type, same] : by_type)
+    norms.append_range(at::_foreach_norm(same, 2, at::kDouble));
   return at::stack(norms).square().sum();
 }
 

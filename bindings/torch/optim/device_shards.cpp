@@ -44,18 +44,19 @@ void DeviceShards::take(std::span<const ParameterSpec> specs) {
 
 // Whoever asks for state has waited for the weights that the same update wrote.
 training::ShardServer::Reader DeviceShards::reader(int parameter) const {
-  return [state = state_[parameter], gradient = gradients_.reader(parameter)](Slot slot, Output to) {
-    if (slot == Slot::gradient) return gradient(to);
-    const std::lock_guard lock(state->mutex);
-    const at::Tensor& kept = state->slots[place_of(slot)];
-    if (!kept.defined()) {
-      tensor_over(to).zero_();
-    } else if (kept.scalar_type() == at::kByte) {
-      training::unpack_moment(slot, array_of(kept.cpu(), false).data, to);
-    } else {
-      tensor_over(to).copy_(kept);
-    }
-  };
+  return
+      [state = state_[parameter], gradient = gradients_.reader(parameter)](Slot slot, Output to) {
+        if (slot == Slot::gradient) return gradient(to);
+        const std::lock_guard lock(state->mutex);
+        const at::Tensor& kept = state->slots[place_of(slot)];
+        if (!kept.defined()) {
+          tensor_over(to).zero_();
+        } else if (kept.scalar_type() == at::kByte) {
+          training::unpack_moment(slot, array_of(kept.cpu(), false).data, to);
+        } else {
+          tensor_over(to).copy_(kept);
+        }
+      };
 }
 
 at::TensorOptions DeviceShards::wide_options(int parameter) const {
@@ -73,8 +74,8 @@ at::Tensor DeviceShards::state_piece(int index, Slot slot, bool is_needed) {
     return kept = at::zeros({count}, wide_options(index));
   }
   // The kernels work on whole blocks.
-  const auto bytes = static_cast<std::int64_t>(
-      kernels::packed_bytes(kernels::Packing::first_moment, round_up(count, kernels::packed_block)));
+  const auto bytes = static_cast<std::int64_t>(kernels::packed_bytes(
+      kernels::Packing::first_moment, round_up(count, kernels::packed_block)));
   return kept = at::zeros({bytes}, wide_options(index).dtype(at::kByte));
 }
 
@@ -127,7 +128,8 @@ void DeviceShards::measure(std::span<const training::LocalParameter> locals) {
   const at::Tensor norms = gradients_.norms();
   std::map<double, std::vector<at::Tensor>> by_weight;
   for (const training::LocalParameter& local : locals) {
-    if (local.gradient.count != 0) by_weight[local.norm_weight].push_back(tensors_of(local).gradient);
+    if (local.gradient.count != 0)
+      by_weight[local.norm_weight].push_back(tensors_of(local).gradient);
   }
   at::Tensor squares = at::zeros({}, norms.options());
   for (const auto& [weight, gradients] : by_weight) {
@@ -180,12 +182,16 @@ void DeviceShards::update(std::span<const training::Update> updates,
       return is_needed ? state_piece(i, slot, true) : at::Tensor();
     };
     const at::Tensor weights = weights_of(update);
-    pieces.push_back({update.group, update.step, i, plan_.parameters()[i].piece.first, weights,
-                      update.local ? tensors_of(*update.local).gradient : gradients_.piece(i),
-                      {kept(Slot::master, weights.element_size() == 2),
-                       kept(Slot::first_moment, is_adam || own.beta1 != 0),
-                       kept(Slot::second_moment, is_adam),
-                       kept(Slot::largest_second_moment, own.amsgrad)}});
+    pieces.push_back(
+        {update.group,
+         update.step,
+         i,
+         plan_.parameters()[i].piece.first,
+         weights,
+         update.local ? tensors_of(*update.local).gradient : gradients_.piece(i),
+         {kept(Slot::master, weights.element_size() == 2),
+          kept(Slot::first_moment, is_adam || own.beta1 != 0), kept(Slot::second_moment, is_adam),
+          kept(Slot::largest_second_moment, own.amsgrad)}});
   }
   options_.rule(pieces, settings, factor_, skip_);
 }
@@ -217,7 +223,8 @@ void DeviceShards::settle(training::Exchange& exchange, std::span<const training
     const at::Tensor of_buckets = at::stack(digests()).cpu();
     std::vector<std::int64_t> of_parameters(plan_.parameters().size());
     for (int i = 0; i < taken_buckets_; ++i) {
-      of_parameters[plan_.buckets()[i].members.front()] = of_buckets.const_data_ptr<std::int64_t>()[i];
+      of_parameters[plan_.buckets()[i].members.front()] =
+          of_buckets.const_data_ptr<std::int64_t>()[i];
     }
     training::require_same_weights(exchange, of_parameters, true);
   }

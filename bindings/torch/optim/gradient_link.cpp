@@ -54,7 +54,10 @@ struct GradientLink::ResumeHook final : torch::autograd::FunctionPreHook {
 
 GradientLink::GradientLink(training::Optimizer& core, ShardTensors* tensors, c10::Device device,
                            MakeWrapper make_wrapper, bool is_sending_costly)
-    : core_(core), tensors_(tensors), device_(device), make_wrapper_(std::move(make_wrapper)),
+    : core_(core),
+      tensors_(tensors),
+      device_(device),
+      make_wrapper_(std::move(make_wrapper)),
       is_sending_costly_(is_sending_costly) {}
 
 std::unique_lock<std::recursive_mutex> GradientLink::enter() {
@@ -85,7 +88,8 @@ void GradientLink::renew_hooks() {
   for (const int index : indices()) {
     const Parameter& parameter = parameters_[index];
     if (!parameter.accumulator || !parameter.is_linked() || !fits(index)) continue;
-    if (torch::autograd::impl::try_get_grad_accumulator(parameter.tensor) != parameter.accumulator) hook(index);
+    if (torch::autograd::impl::try_get_grad_accumulator(parameter.tensor) != parameter.accumulator)
+      hook(index);
   }
 }
 
@@ -158,7 +162,8 @@ void GradientLink::watch_backward() {
     const bool may_get_one = parameter.is_linked() && parameter.tensor.requires_grad();
     if (may_get_one && !parameter.is_shown && fits(index)) show(index, true);
   }
-  has_synced_too_early_ = sync_ == Sync::no_sync && !is_deferring() && core_.groups().data->size() > 1;
+  has_synced_too_early_ =
+      sync_ == Sync::no_sync && !is_deferring() && core_.groups().data->size() > 1;
   guesses_.clear();
   call_after_backward(&GradientLink::backward_ended);
 }

@@ -82,7 +82,9 @@ class GradientLink : public std::enable_shared_from_this<GradientLink> {
   using GiveUp = training::Reducer::GiveUp;
 
   [[nodiscard]] training::Reducer& reducer() const { return core_.reducer(); }
-  [[nodiscard]] auto indices() const { return std::views::iota(0, static_cast<int>(parameters_.size())); }
+  [[nodiscard]] auto indices() const {
+    return std::views::iota(0, static_cast<int>(parameters_.size()));
+  }
   [[nodiscard]] bool fits(int index) const;
   [[nodiscard]] bool is_deferring() const { return sync_ != Sync::always && is_sending_costly_; }
   void hook(int index);

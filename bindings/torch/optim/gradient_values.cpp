@@ -37,8 +37,11 @@ at::Tensor values_of(GradientCell& cell) {
 
 void GradientLink::make_placeholder(int index) {
   Parameter& parameter = parameters_[index];
-  const at::Tensor& like = parameter.placeholder.defined() ? parameter.placeholder : parameter.tensor;
-  parameter.cell = std::make_shared<GradientCell>(weak_from_this(), index, decltype(GradientCell::parameter)(parameter.tensor.getIntrusivePtr()));
+  const at::Tensor& like =
+      parameter.placeholder.defined() ? parameter.placeholder : parameter.tensor;
+  parameter.cell = std::make_shared<GradientCell>(
+      weak_from_this(), index,
+      decltype(GradientCell::parameter)(parameter.tensor.getIntrusivePtr()));
   parameter.placeholder = make_wrapper_(like);
   attach_cell(parameter.placeholder, parameter.cell);
 }
@@ -81,7 +84,8 @@ void GradientLink::before_read(int index) {
 // A .grad that is no longer our placeholder has been cleared, or replaced by another gradient.
 void GradientLink::notice_assignment(int index) {
   Parameter& parameter = parameters_[index];
-  if (parameter.is_shown ? parameter.grad().is_same(parameter.placeholder) : !parameter.grad().defined()) {
+  if (parameter.is_shown ? parameter.grad().is_same(parameter.placeholder)
+                         : !parameter.grad().defined()) {
     return;
   }
   const auto assigned_cell = cell_of(parameter.grad());
@@ -144,10 +148,12 @@ std::function<at::Tensor()> GradientLink::promise(int index) {
   return [index, server = core_.server(), pieces = core_.plan().pieces(index),
           factor = core_.shards().gradients().factor_of(index, edit),
           on_device = tensors_->factor_on_device(index), deferred = parameter.deferred,
-          sizes = like.sizes().vec(), strides = like.strides().vec(), options = at::TensorOptions(like.dtype()).device(device_)] {
+          sizes = like.sizes().vec(), strides = like.strides().vec(),
+          options = at::TensorOptions(like.dtype()).device(device_)] {
     const at::NoGradGuard no_grad;
     const c10::InferenceMode ordinary_tensors(false);
-    at::Tensor whole = at::empty_strided(sizes, strides, at::toOpMathType(options.dtype().toScalarType()));
+    at::Tensor whole =
+        at::empty_strided(sizes, strides, at::toOpMathType(options.dtype().toScalarType()));
     if (factor) {
       server->fetch(index, training::Slot::gradient, pieces, array_of(whole, true));
       whole = whole.to(options.device());
@@ -221,7 +227,8 @@ at::Tensor GradientLink::norm(int index, bool is_largest) {
   require_whole_gradient();
   const auto cell = parameters_[index].cell;
   const auto own_norm = [&] {
-    return at::linalg_vector_norm(cell->values.to_dense(), is_largest ? INFINITY : 2, std::nullopt, false, at::kDouble);
+    return at::linalg_vector_norm(cell->values.to_dense(), is_largest ? INFINITY : 2, std::nullopt,
+                                  false, at::kDouble);
   };
   cell->find_edit();
   if (cell->may_differ && !average_edits(GiveUp::on_stall)) {

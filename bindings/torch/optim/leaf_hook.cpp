@@ -43,7 +43,8 @@ struct LeafHook final : torch::autograd::FunctionPreHook {
         scale.on_device.defined() ? divided(gradients[0], scale.on_device) : at::Tensor();
     const at::Tensor& gradient = quotient.defined() ? quotient : gradients[0];
     const auto owner = link.lock();
-    if (owner && translating_errors([&] { return owner->take(index, gradient, 1 / scale.on_host); })) {
+    if (owner &&
+        translating_errors([&] { return owner->take(index, gradient, 1 / scale.on_host); })) {
       return variable_list(1);
     }
     if (!quotient.defined() && scale.on_host == 1) return gradients;
@@ -59,11 +60,13 @@ void hook_all_leaves(Node& root) {
   for (std::vector<Node*> open{&root}; !open.empty();) {
     Node& node = *open.back();
     open.pop_back();
-    if (node.num_outputs() == 0 && dynamic_cast<torch::autograd::AccumulateGrad*>(&node) != nullptr) {
+    if (node.num_outputs() == 0 &&
+        dynamic_cast<torch::autograd::AccumulateGrad*>(&node) != nullptr) {
       LeafHook::of(node);
     }
     for (const torch::autograd::Edge& edge : node.next_edges()) {
-      if (edge.is_valid() && seen.insert(edge.function.get()).second) open.push_back(edge.function.get());
+      if (edge.is_valid() && seen.insert(edge.function.get()).second)
+        open.push_back(edge.function.get());
     }
   }
 }
@@ -71,7 +74,8 @@ void hook_all_leaves(Node& root) {
 }  // namespace
 
 LossScale LossScale::current() {
-  const auto* info = dynamic_cast<ScaleInfo*>(c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::PRODUCER_INFO));
+  const auto* info =
+      dynamic_cast<ScaleInfo*>(c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::PRODUCER_INFO));
   return info != nullptr ? info->scale : LossScale();
 }
 
@@ -91,10 +95,12 @@ void run_scaled_backward(const std::function<void()>& backward, LossScale scale,
                          const std::vector<at::Tensor>& leaves, const at::Tensor& root) {
   std::vector<Accumulator> kept;
   for (const at::Tensor& leaf : leaves) {
-    if (leaf.requires_grad()) LeafHook::of(*kept.emplace_back(torch::autograd::impl::grad_accumulator(leaf)));
+    if (leaf.requires_grad())
+      LeafHook::of(*kept.emplace_back(torch::autograd::impl::grad_accumulator(leaf)));
   }
   if (root.defined() && root.grad_fn()) hook_all_leaves(*root.grad_fn());
-  const c10::DebugInfoGuard guard(c10::DebugInfoKind::PRODUCER_INFO, std::make_shared<ScaleInfo>(std::move(scale)));
+  const c10::DebugInfoGuard guard(c10::DebugInfoKind::PRODUCER_INFO,
+                                  std::make_shared<ScaleInfo>(std::move(scale)));
   backward();
 }
 

@@ -11,8 +11,7 @@
 namespace shoal::torch_binding {
 namespace {
 
-training::HostOptions sending(training::HostOptions options,
-                                   std::function<void(int)> send) {
+training::HostOptions sending(training::HostOptions options, std::function<void(int)> send) {
   options.send_to_device = std::move(send);
   return options;
 }
@@ -21,7 +20,8 @@ training::HostOptions sending(training::HostOptions options,
 
 OffloadedShards::OffloadedShards(training::Exchange& exchange, const training::Plan& plan,
                                  training::HostOptions options, c10::Device device)
-    : HostTensors(exchange, plan, sending(std::move(options), [this](int bucket) { send(bucket); })),
+    : HostTensors(exchange, plan,
+                  sending(std::move(options), [this](int bucket) { send(bucket); })),
       device_(device) {}
 
 // torch reuses such memory only when the copies that were started on it have ended.
@@ -75,7 +75,8 @@ at::Tensor OffloadedShards::norm(int index, bool is_largest, const training::Gra
   return at::full({}, norm, at::TensorOptions(at::kDouble).device(device_));
 }
 
-// An edit through .data leaves no trace but in a digest. This repeats the program's edits in the host's copy, where the ranks compare and adopt them.
+// An edit through .data leaves no trace but in a digest. This repeats the program's edits in the
+// host's copy, where the ranks compare and adopt them.
 void OffloadedShards::fetch_edits() {
   if (digests_.empty()) return;
   std::vector<at::Tensor> now;

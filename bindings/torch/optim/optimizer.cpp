@@ -16,7 +16,8 @@ TorchOptimizer::TorchOptimizer(training::Groups groups,
     : device_(device), core_(std::move(groups), make_shards, check_python_interrupt) {
   training::Exchange& data = *core_.groups().data;
   const bool is_sending_costly = core_.shards().is_late() ? data.size() > 1 : data.uses_network();
-  link_ = std::make_shared<GradientLink>(core_, tensors_, device, std::move(make_wrapper), is_sending_costly);
+  link_ = std::make_shared<GradientLink>(core_, tensors_, device, std::move(make_wrapper),
+                                         is_sending_costly);
 }
 
 void TorchOptimizer::add(std::vector<ParameterSpec> specs) {
@@ -87,7 +88,8 @@ training::StepRequest TorchOptimizer::prepare(Locals& locals, bool with_gradient
                              parameter.norm_weight});
     // A view takes a microsecond to make, and only a device has use for it.
     const bool needs_view = typeid(*tensors_) != typeid(HostTensors);
-    locals.tensors.push_back({needs_view ? weights_piece(index) : at::Tensor(), std::move(gradient)});
+    locals.tensors.push_back(
+        {needs_view ? weights_piece(index) : at::Tensor(), std::move(gradient)});
   }
   if (tensors_ != nullptr) tensors_->stage(locals, core_.guard);
   request.groups = groups_;
@@ -134,7 +136,8 @@ void TorchOptimizer::agree_on_state(std::uint64_t digest) {
 
 at::Tensor TorchOptimizer::weights_piece(int index) const {
   const Parameter& parameter = parameters_.at(index);
-  return parameter.is_local ? parameter.flattened(parameter.tensor) : tensors_->weights_piece(index);
+  return parameter.is_local ? parameter.flattened(parameter.tensor)
+                            : tensors_->weights_piece(index);
 }
 
 at::Tensor TorchOptimizer::read_state(int index, training::Slot slot, bool is_whole) {
@@ -147,7 +150,8 @@ at::Tensor TorchOptimizer::read_state(int index, training::Slot slot, bool is_wh
   }
   const std::size_t count = is_whole ? placement.shape.count : placement.piece.count();
   const bool is_double = placement.shape.type == DataType::float64;
-  at::Tensor flat = at::empty({static_cast<std::int64_t>(count)}, is_double ? at::kDouble : at::kFloat);
+  at::Tensor flat =
+      at::empty({static_cast<std::int64_t>(count)}, is_double ? at::kDouble : at::kFloat);
   StreamMark(device_).await();
   core_.server()->fetch(index, slot, pieces, array_of(flat, true));
   return flat;

@@ -56,7 +56,8 @@ Backend* shoal_backend_of(const Group& group) {
 struct Ranks {
   [[nodiscard]] training::Groups make_groups() const {
     if (!group) return {training::solo_exchange()};
-    if (Backend* backend = shoal_backend_of(*group)) return training::groups_from(backend->communicator());
+    if (Backend* backend = shoal_backend_of(*group))
+      return training::groups_from(backend->communicator());
     GroupOptions options;
     options.name = "optimizer";
     options.timeout = timeout;
@@ -69,20 +70,23 @@ struct Ranks {
   std::chrono::milliseconds timeout;
 };
 
-std::shared_ptr<TorchOptimizer> make_optimizer(const Ranks& ranks, c10::Device device, MakeWrapper make_wrapper,
+std::shared_ptr<TorchOptimizer> make_optimizer(const Ranks& ranks, c10::Device device,
+                                               MakeWrapper make_wrapper,
                                                const training::Optimizer::MakeShards& make_shards) {
   // Its threads may need the GIL to finish. A forked child does not have them, and lets it be.
   const auto destroy = [depth = fork_depth()](TorchOptimizer* optimizer) {
     if (depth == fork_depth()) without_gil([&] { delete optimizer; });
   };
   return call_natively([&]() -> std::shared_ptr<TorchOptimizer> {
-    return {new TorchOptimizer(ranks.make_groups(), make_shards, device, std::move(make_wrapper)), destroy};
+    return {new TorchOptimizer(ranks.make_groups(), make_shards, device, std::move(make_wrapper)),
+            destroy};
   });
 }
 
 // Python gets each piece as a tuple, with its settings in place of their number.
 DeviceRule rule_in_python(std::function<void(py::list, at::Tensor, at::Tensor)> update) {
-  return [update = std::move(update)](std::span<const DevicePiece> pieces, std::span<const kernels::UpdateSettings> settings,
+  return [update = std::move(update)](std::span<const DevicePiece> pieces,
+                                      std::span<const kernels::UpdateSettings> settings,
                                       const at::Tensor& factor, const at::Tensor& skip) {
     const py::gil_scoped_acquire gil;
     const py::list of_groups = py::cast(std::vector(std::from_range, settings));
@@ -100,29 +104,35 @@ void define_makers(py::module_& module) {
   using training::Plan;
   using ShardsPointer = std::unique_ptr<training::Shards>;
 
-  py::class_<Ranks>(module, "OptimizerRanks").def(py::init<std::optional<Group>, std::chrono::milliseconds>());
+  py::class_<Ranks>(module, "OptimizerRanks")
+      .def(py::init<std::optional<Group>, std::chrono::milliseconds>());
   module.def("has_shoal_backend", [](const Group& group) { return !!shoal_backend_of(group); });
-  module.def("host_optimizer", [](const Ranks& ranks, MakeWrapper make_wrapper, bool share_weights, WireFormat wire,
-                                  bool pack_moments, std::optional<c10::Device> offloaded_from) {
+  module.def("host_optimizer", [](const Ranks& ranks, MakeWrapper make_wrapper, bool share_weights,
+                                  WireFormat wire, bool pack_moments,
+                                  std::optional<c10::Device> offloaded_from) {
     const training::HostOptions options{parallel_for, share_weights, wire, pack_moments};
     return make_optimizer(ranks, offloaded_from.value_or(c10::kCPU), std::move(make_wrapper),
                           [&](Exchange& exchange, const Plan& plan) -> ShardsPointer {
-      if (!offloaded_from) return std::make_unique<HostTensors>(exchange, plan, options);
-      return std::make_unique<OffloadedShards>(exchange, plan, options, *offloaded_from);
-    });
+                            if (!offloaded_from)
+                              return std::make_unique<HostTensors>(exchange, plan, options);
+                            return std::make_unique<OffloadedShards>(exchange, plan, options,
+                                                                     *offloaded_from);
+                          });
   });
-  module.def("device_optimizer", [](const Ranks& ranks, MakeWrapper make_wrapper, c10::Device device,
-                                    const std::optional<Group>& devices,
+  module.def("device_optimizer", [](const Ranks& ranks, MakeWrapper make_wrapper,
+                                    c10::Device device, const std::optional<Group>& devices,
                                     std::function<void(py::list, at::Tensor, at::Tensor)> update,
                                     std::uintptr_t measure_address, bool pack_moments) {
-    const DeviceOptions options{device, devices.value_or(Group()), rule_in_python(std::move(update)),
+    const DeviceOptions options{device, devices.value_or(Group()),
+                                rule_in_python(std::move(update)),
                                 reinterpret_cast<MeasureKernel>(measure_address), pack_moments};
     return make_optimizer(ranks, device, std::move(make_wrapper), [&](Exchange&, const Plan& plan) {
       return std::make_unique<DeviceShards>(plan, options);
     });
   });
   py::class_<ForeignRule>(module, "ForeignRule")
-      .def(py::init<decltype(ForeignRule::weights), decltype(ForeignRule::squares), decltype(ForeignRule::update)>());
+      .def(py::init<decltype(ForeignRule::weights), decltype(ForeignRule::squares),
+                    decltype(ForeignRule::update)>());
   module.def("replicated_optimizer", [](const Ranks& ranks, const ForeignRule& rule) {
     return make_optimizer(ranks, c10::kCPU, {}, [&](Exchange& exchange, const Plan& plan) {
       return std::make_unique<ReplicatedShards>(exchange, plan, rule);
@@ -152,56 +162,74 @@ void define_methods(py::module_& module) {
       .def("agree_on_state", natively(&Self::agree_on_state))
       .def("read_state", natively(&Self::read_state))
       .def("weights_piece", &Self::weights_piece)
-      .def("state_piece", [](Self& self, int index, Slot slot, bool is_needed) {
-             return call_natively([&] { return self.tensors().state_piece(index, slot, is_needed); });
+      .def("state_piece",
+           [](Self& self, int index, Slot slot, bool is_needed) {
+             return call_natively(
+                 [&] { return self.tensors().state_piece(index, slot, is_needed); });
            })
-      .def("pack_moment", [](Self& self, int index, Slot slot, const at::Tensor& flat) {
+      .def("pack_moment",
+           [](Self& self, int index, Slot slot, const at::Tensor& flat) {
              call_natively([&] { self.tensors().pack_moment(index, slot, array_of(flat, false)); });
            })
-      .def("piece", [](Self& self, int index) {
+      .def("piece",
+           [](Self& self, int index) {
              const training::Range piece = self.core().plan().parameters().at(index).piece;
              return std::pair(piece.first, piece.last);
            })
-      .def("take_outcome", [](Self& self) { return call_natively([&] { return self.core().take_outcome(); }); })
+      .def("take_outcome",
+           [](Self& self) { return call_natively([&] { return self.core().take_outcome(); }); })
       .def("next_loss_scale", [](Self& self) { return self.tensors().next_loss_scale(); })
-      .def("progress", [](Self& self, int index) {
+      .def("progress",
+           [](Self& self, int index) {
              const Progress& progress = self.core().progress.at(index);
              return std::pair(progress.steps, progress.has_moments);
            })
-      .def("set_progress", [](Self& self, int index, std::int64_t steps, bool has_moments) {
+      .def("set_progress",
+           [](Self& self, int index, std::int64_t steps, bool has_moments) {
              self.core().progress.at(index) = {steps, has_moments};
            })
-      .def("set_sync", [](Self& self, GradientLink::Sync sync) {
+      .def("set_sync",
+           [](Self& self, GradientLink::Sync sync) {
              return call_natively([&] { return self.link().set_sync(sync); });
            })
       .def("renew_hooks", [](Self& self) { call_natively([&] { self.link().renew_hooks(); }); })
-      .def("call_after_backward", [](Self& self, std::function<void()> call) { self.link().after_backward = std::move(call); })
-      .def("meet_to_share_buffers", [](Self& self) {
+      .def("call_after_backward",
+           [](Self& self, std::function<void()> call) {
+             self.link().after_backward = std::move(call);
+           })
+      .def("meet_to_share_buffers",
+           [](Self& self) {
              return call_natively([&] {
                const auto lock = self.link().enter();
                return self.core().reducer().meet_to_share_buffers();
              });
            })
       // These two are for right after a step, add() or that meeting, when the groups are idle.
-      .def("all_gather", [](Self& self, const std::string& mine) {
+      .def("all_gather",
+           [](Self& self, const std::string& mine) {
              return gather_bytes(self.core().groups().meeting_place(), mine);
            })
-      .def("broadcast", [](Self& self, const at::Tensor& bytes) {
+      .def("broadcast",
+           [](Self& self, const at::Tensor& bytes) {
              call_natively([&] { self.core().groups().data->broadcast(array_of(bytes, true)); });
            })
-      .def("all_gather_for_checkpoint", [](Self& self, const std::string& mine) {
+      .def("all_gather_for_checkpoint",
+           [](Self& self, const std::string& mine) {
              return gather_bytes(*self.core().groups().control, mine);
            })
-      .def_property_readonly("has_checkpoint_group", [](Self& self) { return !!self.core().groups().control; })
+      .def_property_readonly("has_checkpoint_group",
+                             [](Self& self) { return !!self.core().groups().control; })
       .def_property_readonly("is_late", [](Self& self) { return self.core().shards().is_late(); })
-      .def_property_readonly("shares_weights", [](Self& self) {
-             const auto* on_host = dynamic_cast<HostTensors*>(&self.tensors());
-             return on_host != nullptr && on_host->weights_are_shared();
-           })
+      .def_property_readonly("shares_weights",
+                             [](Self& self) {
+                               const auto* on_host = dynamic_cast<HostTensors*>(&self.tensors());
+                               return on_host != nullptr && on_host->weights_are_shared();
+                             })
       .def_property_readonly("guard", [](Self& self) { return &self.core().guard; });
 }
 
-// Calls `linked(link, index)`, or `loose(values)` for a gradient that its parameter has left behind.
+// Calls `linked(link, index)`, or `loose(values)` for a gradient that its parameter has left
+// behind.
 auto on_gradient(const at::Tensor& placeholder, const auto& linked, const auto& loose) {
   return call_natively([&] {
     const auto cell = cell_of(placeholder);
@@ -213,8 +241,11 @@ auto on_gradient(const at::Tensor& placeholder, const auto& linked, const auto& 
 void define_placeholders(py::module_& parent) {
   using Tensor = const at::Tensor&;
   py::module_ module = parent.def_submodule("placeholder");
-  module.def("values", [](Tensor self) { return call_natively([&] { return values_of(*cell_of(self)); }); });
-  module.def("make_alias", [](Tensor alias, Tensor self) { alias.unsafeGetTensorImpl()->set_storage_keep_dtype(self.storage()); });
+  module.def("values",
+             [](Tensor self) { return call_natively([&] { return values_of(*cell_of(self)); }); });
+  module.def("make_alias", [](Tensor alias, Tensor self) {
+    alias.unsafeGetTensorImpl()->set_storage_keep_dtype(self.storage());
+  });
   module.def("is_alias", [](Tensor one, Tensor other) { return cell_of(one) == cell_of(other); });
   module.def("mark_edited", [](Tensor self, bool may_differ) {
     cell_of(self)->is_edited = true;
@@ -225,21 +256,27 @@ void define_placeholders(py::module_& parent) {
     cell->values = values;
     cell->is_edited = cell->may_differ = true;
     const at::Tensor parameter(cell->parameter.lock());
-    const bool is_like = values.dtype() == self.dtype() && values.device() == self.device() && values.sizes() == self.sizes();
-    if (!is_like && parameter.defined() && cell_of(parameter.mutable_grad()) == cell) parameter.mutable_grad() = values;
+    const bool is_like = values.dtype() == self.dtype() && values.device() == self.device() &&
+                         values.sizes() == self.sizes();
+    if (!is_like && parameter.defined() && cell_of(parameter.mutable_grad()) == cell)
+      parameter.mutable_grad() = values;
   });
   module.def("norm", [](Tensor self, bool is_largest) {
-    return on_gradient(self, [&](GradientLink& link, int index) { return link.norm(index, is_largest); },
-                       [](Tensor) { return at::Tensor(); });
+    return on_gradient(
+        self, [&](GradientLink& link, int index) { return link.norm(index, is_largest); },
+        [](Tensor) { return at::Tensor(); });
   });
   module.def("scale", [](Tensor self, Tensor factor, bool is_number) {
-    on_gradient(self, [&](GradientLink& link, int index) { link.scale(index, factor, is_number); },
-                [&](Tensor values) { values.mul_(factor); });
+    on_gradient(
+        self, [&](GradientLink& link, int index) { link.scale(index, factor, is_number); },
+        [&](Tensor values) { values.mul_(factor); });
   });
   module.def("zero", [](Tensor self) {
     on_gradient(self, std::mem_fn(&GradientLink::zero), [](Tensor values) { values.zero_(); });
   });
-  module.def("average", [](Tensor self) { on_gradient(self, std::mem_fn(&GradientLink::average), [](Tensor) {}); });
+  module.def("average", [](Tensor self) {
+    on_gradient(self, std::mem_fn(&GradientLink::average), [](Tensor) {});
+  });
 }
 
 }  // namespace
@@ -254,12 +291,18 @@ void define_optimizer(py::module_& module) {
   module.attr("ParameterError") = py::handle(parameter_error);
   module.def("moment_seeds", kernels::moment_seeds);
   module.def("keep_freed_memory", keep_freed_memory);
-  module.def("digest_of", [](const at::Tensor& tensor) { return call_natively([&] { return digest_of(tensor); }); });
-  module.def("storage_users", [](const at::Tensor& tensor) { return tensor.storage().use_count(); });
-  module.def("run_scaled_backward", [](const std::function<void()>& backward, double on_host, std::optional<at::Tensor> on_device,
-                                       const std::vector<at::Tensor>& leaves, std::optional<at::Tensor> root) {
-    run_scaled_backward(backward, {on_host, std::move(on_device).value_or(at::Tensor())}, leaves, std::move(root).value_or(at::Tensor()));
+  module.def("digest_of", [](const at::Tensor& tensor) {
+    return call_natively([&] { return digest_of(tensor); });
   });
+  module.def("storage_users",
+             [](const at::Tensor& tensor) { return tensor.storage().use_count(); });
+  module.def(
+      "run_scaled_backward",
+      [](const std::function<void()>& backward, double on_host, std::optional<at::Tensor> on_device,
+         const std::vector<at::Tensor>& leaves, std::optional<at::Tensor> root) {
+        run_scaled_backward(backward, {on_host, std::move(on_device).value_or(at::Tensor())},
+                            leaves, std::move(root).value_or(at::Tensor()));
+      });
   py::enum_<GradientLink::Sync>(module, "Sync")
       .value("always", GradientLink::Sync::always)
       .value("where_cheap", GradientLink::Sync::where_cheap)
@@ -291,7 +334,7 @@ void define_optimizer(py::module_& module) {
       });
 
   py::class_<ParameterSpec>(module, "ParameterSpec")
-.def(py::init<at::Tensor, std::vector<std::int64_t>, int, bool, double>());
+      .def(py::init<at::Tensor, std::vector<std::int64_t>, int, bool, double>());
 
   py::enum_<Slot>(module, "Slot")
       .value("master", Slot::master)

@@ -13,7 +13,9 @@ namespace shoal::torch_binding {
 
 at::Tensor ParameterSpec::flattened(const at::Tensor& like) const {
   const at::Tensor values = like.requires_grad() ? like.detach() : like;
-  return (std::ranges::is_sorted(dim_order) ? values : values.permute(dim_order)).contiguous().view(-1);
+  return (std::ranges::is_sorted(dim_order) ? values : values.permute(dim_order))
+      .contiguous()
+      .view(-1);
 }
 
 at::Tensor ParameterSpec::dense_gradient(const at::Tensor& gradient) const {
@@ -53,7 +55,8 @@ void ParameterSpec::move_to(const at::Tensor& flat) const {
 std::uint64_t digest_of(const at::Tensor& tensor) {
   const at::Tensor flat = tensor.detach().to_dense().resolve_conj().resolve_neg().reshape(-1);
   if (flat.is_cpu()) return training::digest_of(array_of(flat.contiguous(), false));
-  const at::Tensor words = at::empty({std::int64_t(divide_up(flat.nbytes(), 8))}, flat.options().dtype(at::kLong));
+  const at::Tensor words =
+      at::empty({std::int64_t(divide_up(flat.nbytes(), 8))}, flat.options().dtype(at::kLong));
   words.zero_().view(at::kByte).slice(0, 0, flat.nbytes()).view(flat.scalar_type()).copy_(flat);
   return digest_on_device(words).item<std::int64_t>();
 }

@@ -21,7 +21,7 @@ struct GradientCell {
   std::weak_ptr<GradientLink> link;  // Empty once the parameter has gone on to another gradient.
   int index = 0;
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> parameter;
-  at::Tensor values{};  // All of it, if it has been needed.
+  at::Tensor values{};                  // All of it, if it has been needed.
   std::function<at::Tensor()> fetch{};  // How to get it, once there is no link.
 
   bool is_edited = false;
@@ -42,9 +42,9 @@ std::shared_ptr<GradientCell> cell_of(const at::Tensor& tensor);
 bool is_held(const at::Tensor& placeholder, std::size_t references);
 
 // Has the link called before a read of the parameter's .grad gives anything but `plain` or None.
-// Torch has no hook for that, nor for assigning to .grad, and both must be seen in time: an assigned
-// gradient is to be averaged before it is clipped, and only a wait can tell whether any rank has
-// used a parameter.
+// Torch has no hook for that, nor for assigning to .grad, and both must be seen in time: an
+// assigned gradient is to be averaged before it is clipped, and only a wait can tell whether any
+// rank has used a parameter.
 struct GradWatch {
   std::weak_ptr<GradientLink> link;
   int index;

@@ -40,7 +40,9 @@ class ReplicatedShards final : public training::ClippedOnHost, training::Gradien
   // The plan stays empty, so the rest have nothing to do.
   GradientStore& gradients() override { return *this; }
   void grow(std::size_t /*bytes*/) override {}
-  [[nodiscard]] training::ShardServer::Reader reader(int /*parameter*/) const override { return {}; }
+  [[nodiscard]] training::ShardServer::Reader reader(int /*parameter*/) const override {
+    return {};
+  }
   void publish(std::span<const int> /*buckets*/) override {}
 
  private:
