@@ -16,10 +16,10 @@ function(require_compiler)
     #include <version>
     static_assert(_GLIBCXX_RELEASE >= 16);
     int main() {}
-  ]] SHOAL_HAS_GCC_16)
-  if(NOT SHOAL_HAS_GCC_16)
+  ]] has_gcc_16)
+  if(NOT has_gcc_16)
     # So that the next run in this folder reads CXX again.
-    unset(SHOAL_HAS_GCC_16 CACHE)
+    unset(has_gcc_16 CACHE)
     set(compiler ${CMAKE_CXX_COMPILER})
     unset(CMAKE_CXX_COMPILER CACHE)
     file(REMOVE_RECURSE ${CMAKE_BINARY_DIR}/CMakeFiles/${CMAKE_VERSION})

@@ -49,7 +49,7 @@ inline ready() {
 }
 
 active [THREADS] proctype rank() {
-  byte record, position, cursor, line, rings;
+  byte record, position, cursor, line, epoch;
   bool is_ready;
   choose_mutant();
   for (record : 0 .. RECORDS - 1) {

@@ -38,7 +38,7 @@ inline ready() {
 }
 
 active [THREADS] proctype rank() {
-  byte round, arrived, posted, rings;
+  byte round, arrived, posted, epoch;
   bool is_ready, slept;
   choose_mutant();
   for (round : 1 .. ROUNDS) {
