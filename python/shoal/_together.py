@@ -38,26 +38,20 @@ class AllRanks:
         try:
             result = work()
         except Exception as error:
-            self._fail(all_gather(self._describe(error), self.group), error)
-        causes: list[str | None] = all_gather(None, self.group)
+            self._fail(self.share(self._describe(error)), error)
+        causes: list[str | None] = self.share(None)
         if any(cause is not None for cause in causes):
             self._fail(causes, None)
         return result
 
     def first(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work, and all get its result or its failure."""
-        results: list[Any] = [self.each(lambda: work() if self.rank == 0 else None)]
-        if self.size > 1:
-            dist.broadcast_object_list(results, group=self.group, group_src=0)
-        result: T = results[0]
-        return result
+        result: Any = self.each(lambda: work() if self.rank == 0 else None)
+        return self.share(result)[0]  # type: ignore[no-any-return]
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and none on the others."""
-        values = [value] * self.size if self.rank == 0 else []
-        if self.size > 1:
-            dist.gather_object(value, values or None, group=self.group, group_dst=0)
-        return values
+    def share(self, value: T) -> list[T]:
+        """Every rank's value."""
+        return all_gather(value, self.group)
 
     def _describe(self, error: Exception) -> str:
         return f"{type(error).__name__}: {error}"

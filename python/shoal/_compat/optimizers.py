@@ -3,7 +3,6 @@
 import torch
 
 foreach_copy_ = torch._foreach_copy_
-foreach_norm = torch._foreach_norm
 fused_adam_ = torch._fused_adam_
 fused_adamw_ = torch._fused_adamw_
 fused_sgd_ = torch._fused_sgd_

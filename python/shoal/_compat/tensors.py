@@ -9,6 +9,7 @@ from torch.utils import _pytree
 _aten = torch.ops.aten
 
 tree_map_only = _pytree.tree_map_only
+tree_leaves = _pytree.tree_leaves
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 can_assign_data = torch._has_compatible_shallow_copy_type
@@ -23,10 +24,35 @@ FOREACH_OPERATORS = {
     _aten._foreach_mul_: _aten.mul_,
     _aten._foreach_div_: _aten.div_,
 }
+#: GradScaler's, which also reports whether any element is not finite.
+unscale_ = _aten._amp_foreach_non_finite_check_and_unscale_
 
 
-def is_grad_scalers(operator: Any) -> bool:
-    return bool(operator.__name__.startswith("_amp_"))
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that the operator changes in place."""
+    schema = operator._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    return [given.get(it.name) for it in schema if it.alias_info and it.alias_info.is_write]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts its changes in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def forbid_access(tensor: torch.Tensor, message: str) -> None:
+    """Gives it a storage whose every use raises."""
+    tensor.data = tensor.new_empty(1).expand(tensor.shape)
+    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
+
+
+def backward_call() -> int:
+    """Numbers the backward call under way."""
+    return torch._C._current_graph_task_id()
+
+
+def call_after_backward(function: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def is_mutating(operator: Any) -> bool:

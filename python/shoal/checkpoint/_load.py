@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from shoal._together import all_gather
+from shoal._signals import deferred_signals
 from shoal.checkpoint import _folder, _optimizers, _random, _schedulers
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._model import Models, ModelState, as_module
@@ -55,7 +55,8 @@ def load_checked(
     )
     model_state = ranks.each(lambda: ModelState(module))
 
-    with contextlib.ExitStack() as stack:
+    # A signal handler that saves must not find a part of the checkpoint loaded.
+    with deferred_signals(), contextlib.ExitStack() as stack:
         ranks.first(lambda: stack.enter_context(_folder.locked(folder, writing=False)))
         reader = ranks.each(lambda: Reader(folder))
         first = ranks.first(lambda: reader.index["folder"])
@@ -64,7 +65,7 @@ def load_checked(
         load = ranks.each(lambda: _Load(reader, model_state, optimizers, scheduler, ranks))
         ranks.each(lambda: check_state(load.state))
         device = model_state.device
-        fingerprints = all_gather(_random.fingerprints(device), ranks.group)
+        fingerprints = ranks.share(_random.fingerprints(device))
 
         ranks.each(load.restore_settings)
         with contextlib.ExitStack() as overwriting:

@@ -18,7 +18,7 @@ from shoal.checkpoint._values import decode, encode
 from shoal.checkpoint._writer import Content, Writer
 from shoal.optim import SGD, Adam, AdamW, ShardedOptimizer
 from shoal.optim._loss_scale import complete_counters
-from shoal.optim._parameters import Shard, describe
+from shoal.optim._parameters import Progress, Shard, describe
 
 Optimizers = ShardedOptimizer | Sequence[ShardedOptimizer] | None
 
@@ -67,14 +67,6 @@ def parameter_names(optimizer: ShardedOptimizer, model: ModelState) -> list[str]
     return [model.names[parameter] for parameter in optimizer._parameters]
 
 
-def _keeps_state(steps: int, name: str) -> bool:
-    """Before a parameter's first step its state is zeros, in memory that has not been touched.
-
-    SGD counts downwards until it has momentum, and then has only masters.
-    """
-    return steps > 0 or (steps < 0 and name == "master")
-
-
 def describe_settings(optimizer: ShardedOptimizer, writer: Writer) -> OptimizerEntry:
     """The entry without its parameters."""
     groups = [
@@ -98,14 +90,14 @@ def save_state(
 ) -> dict[str, ParameterEntry]:
     """Calls `add(id, dtype, parameter, parts, content)` for each tensor of state."""
     entries = {}
-    for shard, group, steps in zip(shards, optimizer._groups, optimizer._steps, strict=True):
+    for shard, group, progress in zip(shards, optimizer._groups, optimizer._progress, strict=True):
         name, state = model.names[shard.parameter], {}
         for slot, flat in shard.tensors.items():
-            if slot != "weight" and _keeps_state(steps, slot):
+            if slot != "weight" and progress.keeps(slot):
                 state[slot] = f"{prefix}/{slot}/{name}"
                 content = shard.packed[slot].read if slot in shard.packed else None
                 add(state[slot], flat.dtype, shard.parameter, parts_of_shard(shard, slot), content)
-        entries[name] = ParameterEntry(group=group, steps=steps, state=state)
+        entries[name] = ParameterEntry(group=group, steps=progress.steps, state=state)
     return entries
 
 
@@ -147,7 +139,11 @@ class OptimizerLoad:
             )
         self._groups: list[dict[str, Any]] = decode(entry["groups"], reader)
         self._counters = complete_counters(decode(entry["counters"], reader))
-        self._steps = [item["steps"] for item in self._entries]
+        # In the files of 0.1.0, SGD's count is negative until it has momentum.
+        self._progress = [
+            Progress(abs(item["steps"]), bool(item["state"].keys() - {"master"}))
+            for item in self._entries
+        ]
 
     def restore_settings(self) -> None:
         """Comes first, since the settings decide which state there is."""
@@ -157,22 +153,22 @@ class OptimizerLoad:
 
     def shards(self) -> AbstractContextManager[list[Shard]]:
         """Collective. What `restore_state` fills."""
-        return self._optimizer._shards(overwriting=True, steps=self._steps)
+        return self._optimizer._shards(overwriting=True, progress=self._progress)
 
     def restore_state(self, shards: list[Shard], ids: dict[torch.Tensor, str]) -> list[Request]:
         """Returns what remains to be filled: the weights, whose `ids` are given, and the state."""
         requests = []
-        for shard, entry, steps in zip(shards, self._entries, self._optimizer._steps, strict=True):
+        for shard, entry, progress in zip(shards, self._entries, self._optimizer._progress, strict=True):
             sources = {"weight": ids[shard.parameter], **entry["state"]}
             for slot, flat in shard.tensors.items():
                 if slot in shard.packed:
-                    if slot in sources or steps > 0:
+                    if slot in sources or progress.has_moments:
                         self._restore_packed(shard, slot, sources.get(slot))
                 elif slot in sources:
                     requests.append((sources[slot], parts_of_shard(shard, slot)))
-                elif _keeps_state(steps, slot):
+                elif progress.keeps(slot):
                     flat.zero_()
-        self._optimizer._steps = self._steps
+        self._optimizer._progress = self._progress
         return requests
 
     def _restore_packed(self, shard: Shard, slot: str, source: str | None) -> None:

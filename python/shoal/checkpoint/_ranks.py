@@ -1,14 +1,34 @@
 """The ranks of a save or a load, which all raise the same CheckpointError."""
 
+import pickle
 from typing import NoReturn
 
-from shoal._together import AllRanks
+import torch.distributed as dist
+
+from shoal._together import AllRanks, T
+from shoal.optim._stepping import SteppingOptimizer
 from shoal.checkpoint._errors import CheckpointError, Fault
 
 _MOST_CAUSES = 4
 
 
 class CheckpointRanks(AllRanks):
+    def __init__(
+        self, group: dist.ProcessGroup | None, task: str, optimizer: SteppingOptimizer | None = None
+    ) -> None:
+        """An `optimizer` of the same ranks lends a group of its own, which is free and has not
+        failed wherever a signal has found each rank.
+        """
+        super().__init__(group, task)
+        is_lent = optimizer is not None and optimizer._native.has_checkpoint_group
+        self._lender = optimizer if is_lent else None
+
+    def share(self, value: T) -> list[T]:
+        if self._lender is None:
+            return super().share(value)
+        pickles = self._lender._native.all_gather_for_checkpoint(pickle.dumps(value))
+        return list(map(pickle.loads, pickles))
+
     def _describe(self, error: Exception) -> str:
         return str(error) if isinstance(error, Fault) else super()._describe(error)
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shoal._together import all_gather
+from shoal._signals import deferred_signals
 from shoal.checkpoint import _folder, _optimizers, _random, _schedulers
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._index import FileEntry, Index, TensorEntry, Value, check_pieces
@@ -45,15 +46,27 @@ def save_checkpoint(
     if optimizers and process_group is not None:
         raise ValueError("shoal: a save uses its optimizer's process group; give no other")
     group = _optimizers.group_of(optimizers) if optimizers else process_group or dist.group.WORLD
-    ranks = CheckpointRanks(group, f"save the checkpoint {folder}")
+    ranks = CheckpointRanks(group, f"save the checkpoint {folder}", *optimizers[:1])
+    with deferred_signals():
+        save_on(ranks, folder, module, optimizers, scheduler, state)
 
+
+def save_on(
+    ranks: CheckpointRanks,
+    folder: Path,
+    module: nn.Module,
+    optimizers: list[ShardedOptimizer],
+    scheduler: _schedulers.Schedulers,
+    state: Any,
+) -> None:
+    """Signals must be deferred, since a handler that saves could start inside this save."""
     save = ranks.each(lambda: _Save(ranks.rank, ModelState(module), optimizers, scheduler, state))
     outline = ranks.first(save.outline)
     ranks.each(lambda: save.check_outline(outline))
     if ranks.size > 1:
         fingerprints = ranks.first(save.model_fingerprints)
         ranks.each(lambda: save.keep_own_values(fingerprints))
-    save.share_out(all_gather(save.blocks(), ranks.group))
+    save.share_out(ranks.share(save.blocks()))
 
     with contextlib.ExitStack() as stack:
         shards = [stack.enter_context(item._shards(overwriting=False)) for item in optimizers]
@@ -65,7 +78,7 @@ def save_checkpoint(
             return _folder.begin(folder)
 
         subfolder = folder / ranks.first(begin)
-        written = ranks.gather(ranks.each(lambda: save.write(subfolder, shards)))
+        written = ranks.share(ranks.each(lambda: save.write(subfolder, shards)))
         ranks.first(lambda: _folder.commit(folder, save.complete_index(subfolder, written)))
 
 

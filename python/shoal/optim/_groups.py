@@ -8,6 +8,7 @@ import torch.distributed as dist
 from shoal._compat.groups import backend_for, copy_of_gloo, has_backend, timeout_of
 from shoal._native import native
 from shoal._together import new_name
+from shoal.launch import duration
 
 _CPU = torch.device("cpu")
 
@@ -19,6 +20,11 @@ def for_hosts(group: dist.ProcessGroup | None) -> Any:
     if not has_backend(group, _CPU):
         return _remade(group, "shoal")
     return group if native.has_shoal_backend(group) else _copy(group, _CPU)
+
+
+def native_ranks(hosts: Any, group: dist.ProcessGroup | None) -> Any:
+    """`hosts` is what `for_hosts` has made of `group`."""
+    return native.OptimizerRanks(hosts, duration(group and timeout_of(group)))
 
 
 def for_devices(group: dist.ProcessGroup | None, device: torch.device) -> Any:

@@ -1,4 +1,4 @@
-"""The two passes of _passes.py on the CUDA kernels."""
+"""The norm and the update on the CUDA kernels."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,10 +12,6 @@ from shoal.optim._parameters import Piece
 def measure_address(device: torch.device) -> int:
     """The kernel that C++ measures the reduced gradients with, or 0 for torch's operators."""
     return _gpu.kernels().MEASURE_ADDRESS if _gpu.has_kernels(torch.empty(0, device=device)) else 0
-
-
-def can_measure(gradients: Sequence[torch.Tensor]) -> bool:
-    return _gpu.has_kernels(gradients[0]) and all(g.dtype in _gpu.WIDE_TYPES for g in gradients)
 
 
 def measure(gradients: Sequence[torch.Tensor]) -> torch.Tensor:

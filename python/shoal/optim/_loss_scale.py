@@ -4,10 +4,10 @@ import logging
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from shoal._native import native
 from shoal.optim import _registry
-from shoal.optim._placeholder import ShardedGradient
 
 MOST_SKIPPED_STEPS = 50
 
@@ -16,28 +16,30 @@ _COUNTERS = ("loss_scale", "overflows", "skipped", "skipped_in_a_row", "good_in_
 
 
 def backward(loss: torch.Tensor, scale: float | torch.Tensor, **options: Any) -> None:
-    """Scales the loss, and takes the scale out of every Shoal optimizer's gradients."""
+    """Scales the loss, and takes the scale out of every gradient that the call makes."""
 
     def scale_for(tensor: torch.Tensor) -> float | torch.Tensor:
         return scale.to(tensor.device) if isinstance(scale, torch.Tensor) else scale
 
-    # The native hooks unscale the gradients that they take.
-    earlier = {
-        parameter: parameter.grad
-        for parameter in _registry.parameters(are_taken=False)
-        if not isinstance(parameter.grad, ShardedGradient)
-    }
+    # FSDP2 reduces gradients in their own type before it shows them, so they stay scaled till then.
+    known = _registry.with_ordinary_gradients()
+    earlier = {p: p.grad for p in known if isinstance(p, DTensor)}
+    leaves = [p for p in known if p not in earlier]
     for parameter in earlier:
         parameter.grad = None
-    native.set_backward_scale(*((1, scale) if isinstance(scale, torch.Tensor) else (scale, None)))
+    scaled = loss * scale_for(loss)
     try:
-        (loss * scale_for(loss)).backward(**options)
+        native.run_scaled_backward(
+            lambda: scaled.backward(**options),
+            *((1, scale) if isinstance(scale, torch.Tensor) else (scale, None)),
+            leaves,
+            None if earlier else scaled,
+        )
     finally:
-        native.set_backward_scale(1, None)
         for parameter, before in earlier.items():
             if parameter.grad is None:
                 parameter.grad = before
-            elif not isinstance(parameter.grad, ShardedGradient):  # A newer optimizer has it.
+            else:
                 added = parameter.grad / scale_for(parameter)
                 parameter.grad = added if before is None else before + added
 

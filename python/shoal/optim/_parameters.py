@@ -1,7 +1,6 @@
 """What the optimizer needs to know about a parameter: its layout, its local part, its name."""
 
 import contextlib
-import gc
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,33 +10,45 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from shoal._compat.modules import is_constructed
 from shoal._compat.tensors import local_part
+from shoal._native import native
+from shoal.optim._living import living_modules
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Progress(NamedTuple):
+    """How far a parameter has been trained, as `Progress` says in C++."""
+
+    steps: int = 0
+    has_moments: bool = False
+
+    def keeps(self, name: str) -> bool:
+        """State that is not kept is zeros, in memory that has not been touched."""
+        return self.steps > 0 if name == "master" else self.has_moments
 
 
 @dataclass(frozen=True)
 class PackedMoment:
     """One rank's piece of a moment that is kept in 8 bits."""
 
-    route: Any
+    optimizer: Any
     index: int
     name: str
     count: int
 
     def read(self) -> torch.Tensor:
         """A flat copy in bfloat16, which holds every value exactly."""
-        flat = torch.empty(self.count, dtype=torch.bfloat16, device="cpu")
-        self.route.unpack_moment(self.index, self.name, flat)
-        return flat
+        slot = getattr(native.Slot, self.name)
+        flat: torch.Tensor = self.optimizer.read_state(self.index, slot, False)
+        return flat.bfloat16()
 
     @contextlib.contextmanager
     def replacing(self) -> Iterator[torch.Tensor]:
         """Gives flat zeros, whose values become the moment's after the block."""
         flat = torch.zeros(self.count, dtype=torch.float32, device="cpu")
         yield flat
-        self.route.pack_moment(self.index, self.name, flat)
+        self.optimizer.pack_moment(self.index, getattr(native.Slot, self.name), flat)
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,7 @@ class Piece(NamedTuple):
     """
 
     settings: Any  # A native.UpdateSettings. The pieces of a parameter group have the same object.
-    step: int  # Counting this one. It is negative for SGD that has never had momentum.
+    step: int  # Counting this one.
     parameter: int
     first_element: int
     weights: torch.Tensor
@@ -129,6 +140,10 @@ def find_stray(parameters: list[torch.Tensor], device: torch.device | None = Non
     return None
 
 
+def storage_address(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
+
+
 def find_overlap(parameters: list[torch.Tensor]) -> tuple[int, int] | None:
     """The indices of two parameters that share memory, if any do."""
     parts = map(local_part, parameters)
@@ -144,11 +159,9 @@ def describe(parameter: torch.Tensor) -> str:
 
     An optimizer is rarely given names, so this looks for the outermost module that has it.
     """
-    modules = (item for item in gc.get_objects() if issubclass(type(item), torch.nn.Module))
     names = [
         name
-        for module in modules
-        if is_constructed(module)
+        for module in living_modules()
         for name, candidate in module.named_parameters()
         if candidate is parameter
     ]

@@ -1,6 +1,6 @@
-"""The two passes of a step over a device's memory, in torch's operators.
+"""The update rules on a device's memory, in torch's operators.
 
-Neither waits for the device. All tensors of a call are on one device, and are flat and contiguous,
+None waits for the device. All tensors of a call are on one device, and are flat and contiguous,
 with any alignment and any length, zero included. Work goes to the current stream.
 """
 
@@ -12,7 +12,6 @@ import torch
 
 from shoal._compat.optimizers import (
     foreach_copy_,
-    foreach_norm,
     fused_adam_,
     fused_adamw_,
     fused_sgd_,
@@ -26,17 +25,6 @@ _BATCH = 2**16 * _packing.BLOCK
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
-
-
-def sum_of_squares(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A float64 scalar, which is finite if all elements are. There is at least one gradient."""
-    if _kernels.can_measure(gradients):
-        return _kernels.measure(gradients)[0].sum()
-    by_type = defaultdict(list)
-    for gradient in gradients:
-        by_type[gradient.dtype].append(gradient)
-    norms = [n for same in by_type.values() for n in foreach_norm(same, 2, torch.float64)]
-    return torch.stack(norms).square().sum()
 
 
 def update(pieces: Sequence[Piece], factor: torch.Tensor, skip: torch.Tensor) -> None:

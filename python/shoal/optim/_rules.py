@@ -26,6 +26,8 @@ class Adam(ShardedOptimizer):
     state: "float8" keeps the two moments in 8 bits each.
     """
 
+    _shows_steps = True
+
     def __init__(
         self,
         params: ParamsT,
@@ -123,4 +125,4 @@ class SGD(ShardedOptimizer):
         return native.UpdateSettings.sgd(*map(float, numbers), *map(bool, flags))
 
     def _state_names(self, group: dict[str, Any]) -> list[str]:
-        return ["momentum_buffer"] if group["momentum"] else []
+        return ["momentum_buffer"]
