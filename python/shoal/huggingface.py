@@ -1,6 +1,9 @@
 """Transformers' Trainer on Shoal's engine."""
 
+import dataclasses
 import functools
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from shoal._init import init
 from shoal.engine import Engine
 from shoal.engine._config import ACCUMULATION, MICRO, TOTAL, Config, read_config
 from shoal.engine._initialize import start_engine
+from shoal.engine._optimizers import torch_optimizer
 from shoal.engine._pretrained import Pretrained
 from shoal.engine._schedules import scheduler_from
 
@@ -40,7 +44,8 @@ class Trainer(TrainerBase):
     ) -> None:
         init()
         self.engine: Engine | None = None
-        self._source = {"zero_optimization": {"stage": 2}} if ds_config is None else ds_config
+        self._source = ds_config
+        self._configs_optimizer: torch.optim.Optimizer | None = None
         self._weights = weights
         self._whole_state: dict[str, Any] | None = None
         super().__init__(*arguments, **named)
@@ -94,12 +99,15 @@ class Trainer(TrainerBase):
             "scheduler.params.warmup_num_steps": args.get_warmup_steps(steps),
             "scheduler.params.total_num_steps": steps,
         }
+        given = self.optimizer
+        if isinstance(given, _EngineOptimizer):
+            given = given.plain
         config = read_config(
-            self._source,
+            {"zero_optimization": {"stage": 2}} if self._source is None else self._source,
             args.world_size,
             auto={**binding, "scheduler.params.warmup_min_lr": 0},
             defaults=always,
-            replaced=["optimizer"] * (self.optimizer is not None),
+            replaced=["optimizer"] * (given is not None and given is not self._configs_optimizer),
         )
         if differences := [
             f'"{key}" is {config[key]}, and they give {value}'
@@ -110,41 +118,64 @@ class Trainer(TrainerBase):
                 f'it disagrees with the TrainingArguments: {"; ".join(differences)}. Write "auto" '
                 "to take theirs."
             )
-        return config
+        return dataclasses.replace(config, is_deepspeeds=self._source is not None)
+
+    # A subclass may replace or extend these two, so they make plain objects, and the engine takes
+    # whichever the Trainer has when training begins.
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
-        if self.engine is None or self.engine.module is not self.model:
+        if self.optimizer is None:
             assert self.model is not None
             config = self._read_config(max(self.state.max_steps, 1))
-            own = None if config.choice("optimizer") else super().create_optimizer()
             trained = [p for p in self.model.parameters() if p.requires_grad]
-            on_cpus = self.args.device.type == "cpu"
-            self.engine = start_engine(config, self.model, own, trained, self._weights, on_cpus)
-            self.optimizer = _EngineOptimizer(self.engine)
-            # The Trainer has divided the loss by the accumulation steps already.
-            self.accelerator.backward = functools.partial(self.engine.backward, scale_wrt_gas=False)
-        assert self.optimizer is not None
-        return self.optimizer
+            self.optimizer = self._configs_optimizer = torch_optimizer(config, None, trained)
+        return super().create_optimizer(model)
 
     def create_scheduler(
         self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None
     ) -> Any:
-        assert self.engine is not None and self.engine.optimizer is not None
-        if self.lr_scheduler is None:
-            self.engine._correct_schedule()
-            config = self._read_config(num_training_steps)
-            self.lr_scheduler = scheduler_from(config, self.engine.optimizer)
+        optimizer = optimizer or self.optimizer
+        if isinstance(optimizer, _EngineOptimizer):
+            optimizer = optimizer.plain
+        if self.lr_scheduler is None and optimizer is not None:
+            self.lr_scheduler = scheduler_from(self._read_config(num_training_steps), optimizer)
             self._owns_scheduler = True  # So that another train() starts it anew.
-        self.engine.lr_scheduler = super().create_scheduler(
-            num_training_steps, self.engine.optimizer
-        )
-        return self.engine.lr_scheduler
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def _start_engine(self) -> Engine:
+        assert self.model is not None
+        if self.engine is not None and self.engine.module is self.model:
+            self.engine._correct_schedule()
+            self.engine._discard_gradients()
+            if isinstance(self.optimizer, _EngineOptimizer):
+                return self.engine
+            if self.engine._setup.is_split:
+                raise RuntimeError(
+                    "shoal: the model is sharded for the optimizer of an earlier train(), and "
+                    "cannot get another. Keep that optimizer, or make a new model and Trainer."
+                )
+            self._weights = None  # They have been loaded, and trained since.
+        config = self._read_config(max(self.state.max_steps, 1))
+        on_cpus = self.args.device.type == "cpu"
+        self.engine = start_engine(config, self.model, self.optimizer, None, self._weights, on_cpus)
+        trainer = weakref.proxy(self)
+        self.optimizer = _EngineOptimizer(self.engine, lambda: trainer.lr_scheduler)
+        # The Trainer has divided the loss by the accumulation steps already.
+        self.accelerator.backward = functools.partial(self.engine.backward, scale_wrt_gas=False)
+        return self.engine
+
+    def _engine_with_scheduler(self) -> Engine:
+        assert self.engine is not None
+        self.engine.lr_scheduler = self.lr_scheduler
+        return self.engine
 
     def _on_wrap_model(
         self, model: nn.Module, training: bool = True, dataloader: Any = None
     ) -> Any:
+        if training and self.optimizer is not None:
+            return self._start_engine()  # The Trainer then leaves out DDP.
         if self.engine is not None and model in (self.engine, self.engine.module):
-            return self.engine  # The Trainer then leaves out DDP.
+            return self.engine
         if self._weights is not None:
             raise RuntimeError("shoal: weights= fills the model in train(), which must come first")
         return super()._on_wrap_model(model.to(self.args.device), training, dataloader)
@@ -183,8 +214,7 @@ class Trainer(TrainerBase):
         super()._on_save_model(output_dir, state_dict or self._whole_state)
 
     def _on_save_optimizer(self, output_dir: str) -> None:
-        assert self.engine is not None
-        self.engine.save_checkpoint(output_dir, _TAG, save_latest=False)
+        self._engine_with_scheduler().save_checkpoint(output_dir, _TAG, save_latest=False)
 
     def _on_load_model(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """The weights come later, with the optimizer's state."""
@@ -195,8 +225,8 @@ class Trainer(TrainerBase):
             )
 
     def _on_load_optimizer(self, checkpoint: str | None) -> None:
-        assert self.engine is not None and checkpoint is not None
-        self.engine.load_checkpoint(checkpoint, _TAG)
+        assert checkpoint is not None
+        self._engine_with_scheduler().load_checkpoint(checkpoint, _TAG)
 
     def _on_load_best_model(self) -> None:
         best = self.state.best_model_checkpoint
@@ -212,8 +242,9 @@ class Trainer(TrainerBase):
 class _EngineOptimizer(PreparedOptimizer):
     """What the Trainer and Accelerate take for the optimizer."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, scheduler: Callable[[], Any]) -> None:
+        self._engine, self._scheduler = engine, scheduler
+        self.plain: Any = engine._setup.scripts_optimizer
         self.step_was_skipped = False
         engine.set_gradient_accumulation_boundary(True)  # The Trainer steps only at boundaries.
         engine._steps_scheduler = False  # The Trainer does, since it may need a metric.
@@ -221,7 +252,25 @@ class _EngineOptimizer(PreparedOptimizer):
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_engine"].optimizer, name)
 
+    @property
+    def state(self) -> Any:
+        return self.plain.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.plain.state = state
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.plain.add_param_group(param_group)
+
+    def state_dict(self) -> Any:
+        return self.plain.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.plain.load_state_dict(state_dict)
+
     def step(self) -> None:  # type: ignore[override]
+        self._engine.lr_scheduler = self._scheduler()
         self._engine.step()
         self.step_was_skipped = not self._engine._admit_schedule()
 

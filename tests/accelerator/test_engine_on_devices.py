@@ -23,7 +23,10 @@ from shoal.engine._config import read_config
 from shoal.engine._initialize import start_engine
 from shoal.engine._schedules import scheduler_from
 
-SCHEDULE = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 2, "total_num_steps": 9}}
+SCHEDULE = {
+    "type": "WarmupDecayLR",
+    "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 2, "total_num_steps": 9},
+}
 
 
 def start(stage, offload=False, seed=None, **keys):

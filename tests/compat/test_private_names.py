@@ -18,8 +18,8 @@ ELASTIC = "torch.distributed.elastic"
 ATTRIBUTES = {
     "torch": """_C _foreach_copy_ _foreach_norm _fused_adam_ _fused_adamw_ _fused_sgd_ _scaled_mm
         _has_compatible_shallow_copy_type""",
-    "torch:_C": "_disabled_torch_function_impl",
-    "torch:Tensor": "_make_wrapper_subclass",
+    "torch:_C": "_disabled_torch_function_impl DisableTorchFunctionSubclass",
+    "torch:Tensor": "_make_wrapper_subclass _version",
     "torch:ops.aten": "_foreach_div_ _foreach_mul_ _foreach_norm _foreach_zero_ _unsafe_view",
     "torch:ops.aten.mul_.Tensor": "_schema",
     "torch.utils": "_pytree",
@@ -53,9 +53,10 @@ ATTRIBUTES = {
 MENTIONS = {
     "torch.nn:Module": "_forward_hooks _forward_pre_hooks _modules",
     "torch.optim:Optimizer": "_optimizer_step_post_hooks _optimizer_step_pre_hooks",
-    "torch.optim.lr_scheduler:LRScheduler": "_opt_called",
+    "torch.optim.lr_scheduler:LRScheduler": "_opt_called _wrapped_by_lr_sched",
     "torch._dynamo.decorators:assume_constant_result": "_dynamo_marked_constant",
     f"{FSDP}._fsdp_state:FSDPState": "_fsdp_param_group _is_root",
+    f"{FSDP}._fsdp_param_group": "_sharded_state",
     f"{ELASTIC}.agent.server:SimpleElasticAgent": "_remaining_restarts _store",
     f"{ELASTIC}.agent.server.local_elastic_agent:LocalElasticAgent": "_pcontext",
     "accelerate:Accelerator.prepare_optimizer": "_is_accelerate_prepared",

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from clearing import cases, counted
 from deepspeed_script import MICRO_BATCH, Model, batch, config_for
 from ranks import run_ranks
 
@@ -121,6 +122,21 @@ def test_the_same_script_gives_the_same_numbers(records, name, layout):
         assert sum(ours["losses"][-10:]) < sum(ours["losses"][:10])
         if name.startswith("stage"):
             assert max(ours["norms"]) > CASES[name][0]["gradient_clipping"]
+
+
+def run_clearing(rank, size):
+    deepspeed = start_deepspeed()
+    return [
+        (program, stage, expected, got)
+        for program, stage, expected in cases()
+        if (got := counted(deepspeed, program, stage)) != expected
+    ]
+
+
+def test_the_table_of_what_zero_grad_clears_is_deepspeeds():
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    assert run_ranks(run_clearing, 1, backend="gloo", limit=900) == [[]]
 
 
 @pytest.mark.skipif(not os.environ.get("CONFIGS"), reason="CONFIGS names no folder of configs")

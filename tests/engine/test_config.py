@@ -53,8 +53,11 @@ def with_keys(**keys):
         CLEAN.replace('"bf16"', '"bfloat16"').replace('{"stage": 1}', "true"),
         CLEAN.replace("{\n", '{"_comment": "a", "_comment": "b", "comment 2": {}, "fp16": null,\n'),
         CLEAN.replace("Adam", "adam").replace('"', "'"),
+        CLEAN.replace("true", '"true"').replace(": 1}", ': "1"}'),
+        CLEAN.replace("true", '"Yes"').replace(": 1}", ': " 1.0"}'),
+        CLEAN.replace("true}", '1}, "fp16": {"enabled": "False", "loss_scale": "0e0"}'),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_file_as_it_is_saved_or_typed_means_what_the_clean_one_does(read, content):
     config = read(content)
@@ -77,6 +80,11 @@ def test_a_file_as_it_is_saved_or_typed_means_what_the_clean_one_does(read, cont
         ("1}\n}", "1}\n} /* ", "syntax error: a comment or string is not closed"),
         ("16", "BATCH", r':2:23: "train_batch_size" must be a whole .* not the text "BATCH,"'),
         ("16", '"16"', 'not the text "16"'),
+        ("true", '"maybe"', 'must be true or false, not the text "maybe"'),
+        ("true", "2", "must be true or false, not 2"),
+        (": 1}", ': "1.5"}', r'must be a whole number from 0 to 3, not the text "1\.5"'),
+        ('"bf16"', '"dataloader_drop_last": "false", "bf16"', "must be true or false"),
+        ('"bf16"', '"data_types": {"keep_in_fp32_modules": ["("]}, "bf16"', "name patterns"),
         ("16", "16.5", r"must be a whole number from 1 up, not 16\.5"),
         ("16", "true", "must be a whole number from 1 up, not true"),
         ("16", "1e999", ":2:23: this number is too large"),
@@ -284,9 +292,14 @@ def test_schedules(make, expected):
     assert rates_of(make, len(expected)) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("total", ["", '"total_num_steps": 20,'])
-def test_the_warm_up_stops_at_the_rate_of_the_optimizer(read, total):
-    kind = "WarmupDecayLR" if total else "WarmupLR"
-    scheduler = f'"scheduler": {{"type": "{kind}", "params": {{{total} "warmup_num_steps": 5,}},}},'
-    config = read(CLEAN.replace('"bf16"', f'{scheduler} // gently\n "bf16"'))
-    assert max(rates_of(lambda optimizer: scheduler_from(config, optimizer), 20, 1e-5)) == 1e-5
+def peak_of(kind, **params):
+    scheduler = {"type": kind, "params": {"warmup_num_steps": 5, **params}}
+    config = read_config(with_keys(scheduler=scheduler), 1)
+    return max(rates_of(lambda optimizer: scheduler_from(config, optimizer), 20, 1e-5))
+
+
+def test_where_a_warm_up_with_no_rate_stops():
+    assert peak_of("WarmupLR") == 1e-5
+    assert peak_of("WarmupDecayLR", total_num_steps=20, warmup_max_lr=None) == 1e-5
+    with pytest.warns(UserWarning, match=r"rises to 0\.001"):
+        assert peak_of("WarmupDecayLR", total_num_steps=20) == 0.001

@@ -74,10 +74,10 @@ def check_other_ways_to_accumulate():
 
 
 def check_mixing_the_two_ways_to_call_backward_is_refused():
-    for stage in (2, 3):
+    for stage in (1, 3):
         engine, tokens = start(stage), batch(0, dist.get_rank())
         engine(tokens).backward()
-        engine.module.zero_grad()
+        (engine.module if stage == 1 else engine.optimizer).zero_grad()
         train(engine, 1)
         engine.backward(engine(tokens))
         engine.step()
@@ -135,12 +135,13 @@ class Heads(nn.Module):
         return (head(self.body(batch(turn, rank) / 9)) * self.gain).square().mean()
 
 
-def check_unused_parameters():
+def check_unused_parameters_have_a_gradient_of_zero():
+    def loss(model, turn, rank):
+        return model(turn, rank) + 0 * sum(parameter.sum() for parameter in model.parameters())
+
     for kind in (torch.optim.AdamW, torch.optim.Adamax):
         reference = Heads()
-        train_alone(
-            reference, kind(reference.parameters(), weight_decay=0.5), 3, loss=Heads.forward
-        )
+        train_alone(reference, kind(reference.parameters(), weight_decay=0.5), 3, loss=loss)
         for stage in (2, 3):
             engine = start(stage, Heads(), optimizer=lambda p, k=kind: k(p, weight_decay=0.5))
             for turn in range(6):
@@ -169,10 +170,11 @@ def check_16_bit_weights_keep_small_updates_and_small_gradients():
 def check_overflow_skips_the_update_and_the_schedule():
     fp16 = {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 2, "min_loss_scale": 6}
     scheduler = {"type": "StepLR", "params": {"step_size": 1, "gamma": 0.5}}
+    scales = [16, 8, 6, 6, 6, 12, 12, 24, 24]
     for stage, kind in [(1, "Adam"), (3, "Adam"), (1, "Adamax"), (3, "Adamax")]:
         config = config_for(stage, 1, fp16=fp16, scheduler=scheduler, optimizer={"type": kind})
         engine, optimizer, *_ = shoal.initialize(model=Model(), config=config)
-        for overflows, scale in zip([1, 1, 1, 0, 0, 1], [16, 8, 6, 6, 12, 12], strict=True):
+        for overflows, scale in zip([1, 1, 1, 0, 0, 0, 0, 0, 1], scales, strict=True):
             before, rate = weights(engine), engine.get_lr()
             is_culprit = overflows and engine.global_rank == engine.world_size - 1
             engine.backward(engine(batch(0, 0)) * (torch.inf if is_culprit else 1))
@@ -180,7 +182,7 @@ def check_overflow_skips_the_update_and_the_schedule():
             is_same = all(map(torch.equal, before.values(), weights(engine).values()))
             assert is_same == (rate == engine.get_lr()) == overflows != engine.was_step_applied()
             assert optimizer.loss_scale == scale
-        assert (engine.skipped_steps, engine.global_steps) == (4, 6)
+        assert (engine.skipped_steps, engine.global_steps) == (4, 9)
         optimizer.max_skipped_steps = 2
         engine.backward(engine(batch(0, 0)) * torch.nan)
         with pytest.raises(RuntimeError, match="not been finite for 2 steps"):

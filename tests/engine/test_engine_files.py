@@ -17,7 +17,10 @@ import shoal
 from shoal.checkpoint import CheckpointError
 from shoal.engine import meta_parameters
 
-SCHEDULE = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 2, "total_num_steps": 9}}
+SCHEDULE = {
+    "type": "WarmupDecayLR",
+    "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 2, "total_num_steps": 9},
+}
 KINDS = {
     "float32": {},
     "float16": {"fp16": {"enabled": True, "initial_scale_power": 3, "loss_scale_window": 2}},

@@ -93,6 +93,47 @@ def with_smoothed_labels(folder, *kinds):
     assert history(ours) == pytest.approx(history(stock), rel=1e-3)
 
 
+def with_subclasses(folder, *kinds):
+    """Their optimizers and schedulers train, resume and follow a second train()."""
+
+    def subclasses(base):
+        class Replaces(base):
+            def create_optimizer(self, model=None):
+                self.optimizer = self.optimizer or torch.optim.SGD(self.model.parameters(), 0.3)
+                return self.optimizer
+
+            def create_scheduler(self, num_training_steps, optimizer=None):
+                self.lr_scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 1, 0.8)
+                return self.lr_scheduler
+
+        class Extends(base):
+            def create_optimizer(self, model=None):
+                if self.optimizer is None:
+                    self.model.model.norm.requires_grad_(False)
+                    optimizer = super().create_optimizer(model)
+                    norm = self.model.model.norm.requires_grad_()
+                    optimizer.add_param_group({"params": [norm.weight], "lr": 0.1})
+                return self.optimizer
+
+        return Replaces, Extends
+
+    arguments = {"max_steps": 3, "save_steps": 2}
+    for stock_kind, kind in zip(*map(subclasses, kinds), strict=True):
+        stock = trainer_for(stock_kind, folder / "stock", None, arguments)
+        ours, resumed = (
+            trainer_for(kind, folder / name, None, arguments, ds_config=AUTO) for name in "ab"
+        )
+        stock.train()
+        ours.train()
+        resumed.train(str(folder / "a" / "checkpoint-2"))
+        assert ours.engine.global_steps == 3
+        assert_close(resumed.model, ours.model, 0)
+        stock.train()
+        ours.train()
+        assert history(ours) == pytest.approx(history(stock), rel=1e-3)
+        assert_close(ours.model, stock.model, 1e-4)
+
+
 class Regression(torch.nn.Linear):
     def forward(self, features, labels):
         return {"loss": torch.nn.functional.mse_loss(super().forward(features), labels)}
@@ -180,6 +221,7 @@ def with_trainers(rank, size, folder):
     assert half.engine.optimizer.loss_scale > 1 and half.model.dtype == torch.float16
 
     with_smoothed_labels(folder / "other", transformers.Trainer, Trainer)
+    with_subclasses(folder / "subclasses", transformers.Trainer, Trainer)
     with_float_inputs(folder / "other", Trainer)
     if nodes_of_ranks() == [0, 0]:
         with_a_second_run_and_no_warm_up(folder / "other", Trainer)

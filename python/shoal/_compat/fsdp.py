@@ -1,6 +1,7 @@
 """Torch's FSDP2. It is slow to import, so only the functions that need it do."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,20 @@ def may_have_been_gathered(model: Any) -> bool:
     """Of a sharded model. A weight's first gather fixes the form of all later ones."""
     states = [it._get_fsdp_state() for it in model.modules() if hasattr(it, "_get_fsdp_state")]
     return not hasattr(model, "_get_fsdp_state") or any(it._is_root is not None for it in states)
+
+
+@contextlib.contextmanager
+def seeming_sharded(units: Iterable[Any]) -> Iterator[None]:
+    """Inside this, state_dict() does not free the whole weights that the units have gathered."""
+    groups = [group for it in units if (group := it._get_fsdp_state()._fsdp_param_group)]
+    states = [group._sharded_state for group in groups]
+    for group, state in zip(groups, states, strict=True):
+        group._sharded_state = type(state).SHARDED
+    try:
+        yield
+    finally:
+        for group, state in zip(groups, states, strict=True):
+            group._sharded_state = state
 
 
 def reduce_all_gradients(unit: Any) -> None:

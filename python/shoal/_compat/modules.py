@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from shoal._compat.subclassing import overridable
@@ -18,6 +19,14 @@ class ConvertibleModule(nn.Module):
 
 def is_constructed(module: nn.Module) -> bool:
     return "_modules" in vars(module)
+
+
+def kept_in_float32(model: object, dtype: torch.dtype) -> list[str]:
+    """The modules that a model names, in Transformers' way, as overflowing in `dtype`."""
+    kept = list(getattr(model, "_keep_in_fp32_modules_strict", None) or [])
+    if dtype == torch.float16:
+        kept += getattr(model, "_keep_in_fp32_modules", None) or []
+    return kept
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -30,14 +30,6 @@ def attention_of(config: Any) -> str | None:
     return config._attn_implementation  # type: ignore[no-any-return]
 
 
-def kept_in_float32(model: object, dtype: torch.dtype) -> list[str]:
-    """The modules that a model names as overflowing in `dtype`."""
-    kept = list(getattr(model, "_keep_in_fp32_modules_strict", None) or [])
-    if dtype == torch.float16:
-        kept += getattr(model, "_keep_in_fp32_modules", None) or []
-    return kept
-
-
 def wrap_stopping_criteria(
     model: Any, wrap: Callable[[StoppingCriteriaList], StoppingCriteriaList]
 ) -> None:

@@ -11,6 +11,7 @@ _aten = torch.ops.aten
 tree_map_only = _pytree.tree_map_only
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 can_assign_data = torch._has_compatible_shallow_copy_type
 scaled_mm = torch._scaled_mm
 #: A view that autograd takes for a new tensor.
@@ -36,6 +37,11 @@ def is_mutating(operator: Any) -> bool:
 def assume_constant_result(function: Callable[..., object]) -> None:
     """As torch.compiler's, which would import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,18 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from shoal._document import Document, Section, quote
-from shoal.engine._keys import KEYS, NULLABLE, TYPES, Missing, Rule, Rules, Setting, Tuning
+from shoal.engine._keys import (
+    KEPT_IN_FLOAT32,
+    KEYS,
+    NULLABLE,
+    TYPES,
+    Missing,
+    Rule,
+    Rules,
+    Setting,
+    Tuning,
+)
+from shoal.engine._spellings import LENIENT_SECTIONS
 
 _MOST_LINES = 20
 
@@ -116,14 +127,15 @@ class Check:
                 what = f'"{key}"' if isinstance(value, dict) else f'"{key}": {quote(value)}'
                 self.faults.add(offset, f"{what} is refused: Shoal does not do {rule.feature}")
         elif isinstance(rule, Setting):
-            if isinstance(value, str) and value == "auto":
+            if isinstance(value, str) and value == "auto" and key != KEPT_IN_FLOAT32:
                 if key not in self._auto:
                     self.unresolved.append(key)
                     return
                 value = self._auto[key]
                 value = section[name] = list(value) if isinstance(value, tuple) else value
-            if rule.accepts(value):
-                self.values[key] = rule.convert(value)
+            meant = rule.respell(value) if key.startswith(LENIENT_SECTIONS) else value
+            if rule.accepts(meant):
+                self.values[key] = rule.convert(meant)
             else:
                 self.faults.add(offset, f'"{key}" must be {rule.expected}, not {_shown(value)}')
         elif isinstance(value, Section):

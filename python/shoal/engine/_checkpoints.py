@@ -45,19 +45,27 @@ class Checkpoints:
     def save(
         self, folder: Path, tag: str, scheduler: Any, state: dict[str, Any], as_latest: bool
     ) -> None:
+        """Its own collectives are an all-gather of the tags, and one after "latest" is written."""
         ranks = CheckpointRanks(self._ranks.group, f"save a checkpoint in {folder}")
-        tags = all_gather(tag, ranks.group)
-        path = ranks.each(lambda: _path_of(folder, _one_of(tags)))
+        try:
+            path = _path_of(folder, _one_of(all_gather(tag, ranks.group)))
+        except Fault as fault:  # All ranks have the same tags, so all find it.
+            raise checkpoint.CheckpointError(
+                f"shoal: cannot save a checkpoint in {folder}: {fault}"
+            ) from None
         if self._unsharded:
             state = {**state, _OPTIMIZER: self._unsharded.state_dict()}
-        group = None if self._sharded else self._ranks.group
+        group = None if self._sharded else ranks.group
         checkpoint.save_checkpoint(
             path, self._model, self._sharded, scheduler, state, process_group=group
         )
+
+        def write_latest() -> None:
+            if ranks.rank == 0:
+                _folder.replace(folder / _LATEST, lambda draft: draft.write_text(tag))
+
         if as_latest:
-            ranks.first(
-                lambda: _folder.replace(folder / _LATEST, lambda draft: draft.write_text(tag))
-            )
+            ranks.each(write_latest)
 
     def find(self, folder: Path, tag: str | None) -> Path | None:
         """The checkpoint of a tag, or else the latest, if there is one."""

@@ -4,8 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from shoal._document import ConfigError, Document, Source
 from shoal.engine._check import Check, Findings
+from shoal.engine._keys import KEPT_IN_FLOAT32
+from shoal.engine._spellings import as_flag
 
 TOTAL = "train_batch_size"
 MICRO = "train_micro_batch_size_per_gpu"
@@ -32,6 +36,8 @@ _DEFAULTS = {
     "torch_autocast.enabled": False,
     "torch_autocast.dtype": None,
     "zero_optimization.stage": 0,
+    "data_types.grad_accum_dtype": None,
+    KEPT_IN_FLOAT32: "auto",
     FLOAT8_GRADIENTS: False,
     FLOAT8_WEIGHTS: False,
 }
@@ -55,9 +61,24 @@ class Config:
     name: str = field(compare=False)
     as_written: dict[str, Any] = field(compare=False)
     notices: list[str] = field(compare=False)
+    #: False for a Trainer that was given no config, and so is to train as it would under DDP.
+    is_deepspeeds: bool = True
 
     def __getitem__(self, key: str) -> Any:
         return self.values[key]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What the weights are cast to. Under float32 they are left as they are."""
+        if self["fp16.enabled"]:
+            return torch.float16
+        return torch.bfloat16 if self["bf16.enabled"] else torch.float32
+
+    @property
+    def asks_to_offload_parameters(self) -> bool:
+        zero = self.as_written.get("zero_optimization") or {}
+        device = (zero.get("offload_param") or {}).get("device")
+        return device == "cpu" or as_flag(zero.get("cpu_offload_param")) is True
 
     @property
     def asks_for_float8(self) -> bool:

@@ -1,7 +1,9 @@
 """The object that a DeepSpeed script trains with."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,18 +11,31 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from shoal._compat.tensors import tree_map_only
 from shoal.checkpoint._folder import PathLike
-from shoal.engine import _checkpoints
+from shoal.engine import _checkpoints, _precision
 from shoal.engine._config import ACCUMULATION, MICRO, TOTAL, Config
-from shoal.engine._optimizers import Optimizer
+from shoal.engine._gradients import Gradients
+from shoal.engine._optimizers import Optimizer, time_growth
+from shoal.engine._outputs import before_backward
 from shoal.engine._progress import Progress
 from shoal.engine._ranks import Ranks
-from shoal.engine._rewind import Snapshot, can_rewind
+from shoal.engine._rewind import Snapshot, can_rewind, has_state
 from shoal.engine._setup import Setup
 from shoal.optim import ShardedOptimizer
 
 _SAVED_COUNTERS = ("global_steps", "global_samples")
+
+
+@dataclass
+class _Update:
+    """An update that is under way, with all that it takes to finish counting it."""
+
+    steps_before: tuple[int, int]
+    counts: tuple[int, int, int]  # Afterwards: updates, samples and micro-batches.
+    schedule: Snapshot | None  # From before.
+    lr_kwargs: dict[str, Any]
+    has_stepped_schedule: bool = False
+    was_interrupted: bool = False
 
 
 class Engine(nn.Module):
@@ -48,9 +63,22 @@ class Engine(nn.Module):
         self._progress = Progress(config, ranks)
         self._window = _Window()
         self._steps_scheduler = True
-        if self.optimizer and config[ACCUMULATION] > 1:
-            for parameter in filter(lambda p: p.requires_grad, self.optimizer._parameters):
+        self._gradients: Gradients | None = None
+        if self.optimizer is not None:
+            self._gradients = gradients = Gradients(config, self.module, self.optimizer)
+            self._watch(self.optimizer._parameters)
+            _redirect(self.optimizer, "add_param_group", self._add_param_group)
+            _redirect(self.optimizer, "zero_grad", self._clear_in_optimizer)
+            _redirect(setup.scripts_optimizer, "zero_grad", gradients.clear_in_scripts_optimizer)
+
+    def _watch(self, parameters: list[torch.Tensor]) -> None:
+        for parameter in parameters if self._config[ACCUMULATION] > 1 else ():
+            if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(self._window.note_gradient)
+
+    def _add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._correct_schedule()
+        self._watch(self._setup.add_param_group(param_group))
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -70,29 +98,28 @@ class Engine(nn.Module):
     # Training
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        config = self._config
-        if config["fp16.auto_cast"] and config["fp16.enabled"]:
-            inputs, named = tree_map_only(torch.Tensor, _to_half, (inputs, named))
-        with self._progress.timing("forward"):
-            if not config["torch_autocast.enabled"]:
-                return self.module(*inputs, **named)
-            with torch.autocast(self.device.type, config["torch_autocast.dtype"]):
-                return self.module(*inputs, **named)
+        with self._progress.timing("forward"), _precision.autocast(self._config, self.device):
+            output = self.module(*inputs, **named)
+        gradients = self._gradients
+        if gradients is not None and gradients.are_held and not self._window.has_backward:
+            before_backward(output, gradients.put_back)  # The script calls loss.backward().
+        return output
 
     def backward(
         self, loss: torch.Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> torch.Tensor:
         """Adds the gradient of the loss over the accumulation steps, and returns that quotient."""
-        optimizer, window = self._optimizer, self._window
+        optimizer, gradients, window = self._optimizer, self._gradients, self._window
+        assert gradients is not None
         if scale_wrt_gas and self._config[ACCUMULATION] > 1:
             loss = loss / self._config[ACCUMULATION]
+        gradients.put_back()
         window.has_backward = True
         if window.has_direct_backward:  # The script may have cleared that one's gradients itself.
-            window.has_direct_backward = any(p.grad is not None for p in optimizer._parameters)
+            window.has_direct_backward = gradients.exist
+        syncs = self.is_gradient_accumulation_boundary() and not window.is_in_no_sync
         # From stage 2 on, no rank may keep whole gradients.
-        defers = self.zero_optimization_stage() < 2 and (
-            window.is_in_no_sync or not self.is_gradient_accumulation_boundary()
-        )
+        defers = self.zero_optimization_stage() < 2 and not syncs
         syncing = optimizer.no_sync() if defers else contextlib.nullcontext()
         _Window.is_in_backward = True
         try:
@@ -100,42 +127,96 @@ class Engine(nn.Module):
                 optimizer.backward(loss, retain_graph=retain_graph)
         finally:
             _Window.is_in_backward = False
+        gradients.hold(has_reduced=syncs)
         return loss
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-batch. At a boundary it updates, clears gradients and steps the schedule."""
-        optimizer, window = self._optimizer, self._window
+        optimizer, gradients, window = self._optimizer, self._gradients, self._window
+        assert gradients is not None
         window.has_updated = self.is_gradient_accumulation_boundary()
-        if window.has_updated:
-            with self._progress.timing("step"):
-                self._update(optimizer)
-            if self._steps_scheduler and self.lr_scheduler is not None and self._admit_schedule():
-                self.lr_scheduler.step(**(lr_kwargs or {}))
-            self.global_steps += 1
-            self.global_samples += self._config[TOTAL]
-            if self._progress.step_ended(self.global_steps):
-                self._progress.report(
-                    self.global_steps, optimizer.skipped_steps, self.get_lr(), optimizer.grad_norm
-                )
-        self.micro_steps += 1
+        if not window.has_updated:
+            if not window.has_backward:
+                gradients.hold()
+            self.micro_steps += 1
+            return
+        with self._progress.timing("step"):
+            self._prepare_update(optimizer, gradients)
+            self._update(optimizer, lr_kwargs or {})
+        if self._progress.step_ended(self.global_steps):
+            self._progress.report(
+                self.global_steps, optimizer.skipped_steps, self.get_lr(), optimizer.grad_norm
+            )
 
-    def _update(self, optimizer: Optimizer) -> None:
-        if self._window.has_backward and self._window.has_direct_backward:
+    def _prepare_update(self, optimizer: Optimizer, gradients: Gradients) -> None:
+        window = self._window
+        gradients.put_back()
+        if window.has_backward and window.has_direct_backward:
             raise RuntimeError(
                 "shoal: both engine.backward(loss) and loss.backward() have added to these "
                 "gradients, and only the first divides by the accumulation steps. Use it alone."
             )
-        self._setup.prepare_step()
-        if not self._window.has_backward and self._config[ACCUMULATION] > 1:
-            # The script calls loss.backward() itself, and DeepSpeed would have divided that too.
-            for parameter in optimizer._parameters:
+        self._setup.release()
+        if not window.has_backward and gradients.exist:
+            if optimizer._guard.scale_is_dynamic or optimizer.loss_scale != 1:
+                raise RuntimeError(
+                    "shoal: loss.backward() applies no loss scale, so small float16 gradients "
+                    "have become zero. Call engine.backward(loss) in its place."
+                )
+            # DeepSpeed divides the gradients of the script's own backward calls too.
+            for parameter in optimizer._parameters if self._config[ACCUMULATION] > 1 else ():
                 if parameter.grad is not None:
                     parameter.grad.div_(self._config[ACCUMULATION])
+        gradients.fill_unused()
         self._correct_schedule()
-        optimizer.step()
-        self.zero_grad()
+        time_growth(optimizer, self._config)
 
-    def _admit_schedule(self) -> bool:
+    def _update(self, optimizer: Optimizer, lr_kwargs: dict[str, Any]) -> None:
+        """A signal may come between any two lines, and its handler may save or raise."""
+        scheduler = self.lr_scheduler if self._steps_scheduler else None
+        samples = self.global_samples + self._config[TOTAL]
+        update = self._window.update = _Update(
+            _steps_taken(optimizer),
+            (self.global_steps + 1, samples, self.micro_steps + 1),
+            Snapshot(scheduler, optimizer) if has_state(scheduler) else None,
+            lr_kwargs,
+        )
+        try:
+            optimizer.step()
+            self._discard_gradients()
+            self._count(update)
+            if update.was_interrupted:
+                self._count(update)
+        except (KeyboardInterrupt, SystemExit):
+            if self._count_interrupted_update():
+                self._discard_gradients()
+            raise
+        finally:
+            self._window.update = None
+
+    def _count(self, update: _Update) -> None:
+        """Brings the counters and the schedule level with the optimizer. It may be repeated."""
+        self.global_steps, self.global_samples, self.micro_steps = update.counts
+        if not self._steps_scheduler or self.lr_scheduler is None:
+            return
+        if update.was_interrupted and update.schedule:
+            update.schedule.rewind()
+        elif update.has_stepped_schedule:
+            return
+        update.has_stepped_schedule = True
+        if self._admit_schedule(update.schedule):
+            self.lr_scheduler.step(**update.lr_kwargs)
+
+    def _count_interrupted_update(self) -> bool:
+        """Whether there is one that the optimizer has made."""
+        update = self._window.update
+        if update is None or update.steps_before == _steps_taken(self._optimizer):
+            return False
+        update.was_interrupted = True
+        self._count(update)
+        return True
+
+    def _admit_schedule(self, snapshot: Snapshot | None = None) -> bool:
         """Whether the scheduler is to step after an update. It does not after a skipped one.
 
         A device has yet to tell, so there it steps, and is taken back in time for the next update.
@@ -143,7 +224,7 @@ class Engine(nn.Module):
         optimizer = self._optimizer
         is_late = isinstance(optimizer, ShardedOptimizer) and optimizer._route.is_late
         if is_late and can_rewind(self.lr_scheduler):
-            self._window.snapshot = Snapshot(self.lr_scheduler, optimizer)
+            self._window.snapshot = snapshot or Snapshot(self.lr_scheduler, optimizer)
             return True
         return self.was_step_applied()
 
@@ -153,9 +234,32 @@ class Engine(nn.Module):
             snapshot.rewind()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._window.has_backward = self._window.has_direct_backward = False
+        """Clears the gradients that DeepSpeed would have in `.grad`: from stage 2 on, none."""
+        if self._gradients is None:
+            self._discard_gradients()
+            return
+        self._gradients.clear_in_module(self._clear_parameters)
+        self._note_clearing()
+
+    def _clear_in_optimizer(self, set_to_none: bool = True) -> None:
+        assert self._gradients is not None
+        self._gradients.clear_in_optimizer(set_to_none)
+        self._note_clearing()
+
+    def _note_clearing(self) -> None:
+        if self._gradients is not None and not self._gradients.exist:
+            self._window.has_backward = self._window.has_direct_backward = False
+
+    def _clear_parameters(self) -> None:
         trained = self.optimizer._parameters if self.optimizer else []
         for parameter in (*trained, *self._setup.others):
+            parameter.grad = None
+
+    def _discard_gradients(self) -> None:
+        self._window.has_backward = self._window.has_direct_backward = False
+        if self._gradients is not None:
+            self._gradients.discard()
+        for parameter in self._setup.others:
             parameter.grad = None
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -267,13 +371,17 @@ class Engine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Saves to `save_dir/tag`. Frozen parameters are saved even if excluded."""
-        self._setup.release()
+        """Saves to `save_dir/tag`. Frozen parameters are saved even if excluded.
+
+        A signal's handler may call this. It saves the last update that the optimizer has made.
+        """
+        self._count_interrupted_update()
         self._correct_schedule()
         counters = {name: getattr(self, name) for name in _SAVED_COUNTERS}
         state = {**(client_state or {}), _checkpoints.COUNTERS: counters}
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
-        self._checkpoints.save(Path(save_dir), name, self.lr_scheduler, state, save_latest)
+        with self._setup.showing_shards():
+            self._checkpoints.save(Path(save_dir), name, self.lr_scheduler, state, save_latest)
         return True
 
     def load_checkpoint(
@@ -299,7 +407,7 @@ class Engine(nn.Module):
         scheduler = self.lr_scheduler if resumes and load_lr_scheduler_states else None
         state = self._checkpoints.load(path, scheduler, resumes and load_optimizer_states)
         self._setup.share_frozen_weights()
-        self.zero_grad()
+        self._discard_gradients()
         counters = state.pop(_checkpoints.COUNTERS, None)
         if resumes and counters:
             self.global_steps, self.global_samples = (counters[name] for name in _SAVED_COUNTERS)
@@ -308,8 +416,8 @@ class Engine(nn.Module):
 
     def whole_state_dict(self) -> dict[str, Any]:
         """The model's state_dict with nothing sharded, on rank 0. The others get an empty one."""
-        self._setup.release()
-        return self._checkpoints.whole_state_dict()
+        with self._setup.showing_shards():
+            return self._checkpoints.whole_state_dict()
 
     def save_16bit_model(
         self,
@@ -318,9 +426,15 @@ class Engine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Writes the whole model's state_dict: as safetensors if the name ends so."""
-        self._setup.release()
-        self._checkpoints.export(Path(save_dir, save_filename), not exclude_frozen_parameters)
+        with self._setup.showing_shards():
+            self._checkpoints.export(Path(save_dir, save_filename), not exclude_frozen_parameters)
         return True
+
+
+def _steps_taken(optimizer: Optimizer) -> tuple[int, int]:
+    """Every step changes one of these."""
+    guard = optimizer._guard
+    return guard.skipped, guard.good_in_a_row
 
 
 class _Window:
@@ -332,6 +446,7 @@ class _Window:
     has_direct_backward = False
     has_updated = False
     snapshot: Snapshot | None = None
+    update: _Update | None = None
 
     # Whether any engine's backward is running. A GAN's reaches another engine's parameters.
     is_in_backward: ClassVar[bool] = False
@@ -340,5 +455,14 @@ class _Window:
         self.has_direct_backward |= not self.is_in_backward
 
 
-def _to_half(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.half() if tensor.is_floating_point() else tensor
+def _redirect(optimizer: Any, name: str, method: Callable[..., None]) -> None:
+    """Gives one object another method, without keeping the method's owner alive."""
+    target, owner = weakref.WeakMethod(method), weakref.ref(optimizer)
+
+    def call(*arguments: Any, **named: Any) -> None:
+        if alive := target():
+            alive(*arguments, **named)
+        else:
+            getattr(type(owner()), name)(owner(), *arguments, **named)
+
+    vars(optimizer)[name] = call

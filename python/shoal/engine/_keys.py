@@ -3,11 +3,14 @@
 import inspect
 import math
 import numbers
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Union
 
 import torch
+
+from shoal.engine._spellings import as_count, as_flag, as_number
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Setting:
     expected: str  # Completes "must be ...".
     accepts: Callable[[Any], bool]
     convert: Callable[[Any], Any] = lambda value: value
+    #: Reads the other spellings, in the sections that allow them.
+    respell: Callable[[Any], Any] = lambda value: value
 
 
 class Tuning:
@@ -54,11 +59,31 @@ def _count(least: int, most: int | None = None) -> Setting:
         f"a whole number from {least}" + (f" to {most}" if most else " up"),
         lambda value: _is_number(value) and least <= value <= (most or 2**62) and value % 1 == 0,
         int,
+        as_count,
     )
 
 
 def _one_of(*choices: str) -> Setting:
     return Setting(" or ".join(f'"{choice}"' for choice in choices), choices.__contains__)
+
+
+def _are_patterns(value: Any) -> bool:
+    if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+        return False
+    try:
+        for name in value:
+            re.compile(name.replace("*", ".*"))
+    except (re.error, OverflowError, RecursionError):
+        return False
+    return True
+
+
+def _type_among(expected: str, types: Mapping[str, torch.dtype]) -> Setting:
+    return Setting(
+        expected,
+        lambda value: str(value).removeprefix("torch.") in types,
+        lambda value: types[str(value).removeprefix("torch.")],
+    )
 
 
 def _tuning(names: str) -> dict[str, Rule]:
@@ -69,8 +94,8 @@ def _unless(feature: str, *harmless: object) -> Missing:
     return Missing(feature, lambda value: value in harmless)
 
 
-_FLAG = Setting("true or false", lambda value: isinstance(value, bool))
-_AMOUNT = Setting("a number from 0 up", _is_amount, float)
+_FLAG = Setting("true or false", lambda value: isinstance(value, bool), respell=as_flag)
+_AMOUNT = Setting("a number from 0 up", _is_amount, float, as_number)
 _NAME = Setting("a name", lambda value: isinstance(value, str))
 _ANYTHING = Setting("", lambda _: True)
 _RATES = Setting(
@@ -87,11 +112,7 @@ _HALF_TYPES = {
     **dict.fromkeys(["bfloat16", "bf16"], torch.bfloat16),
     **dict.fromkeys(["float16", "fp16", "half"], torch.float16),
 }
-_HALF_TYPE = Setting(
-    '"bfloat16" or "float16"',
-    lambda value: str(value).removeprefix("torch.") in _HALF_TYPES,
-    lambda value: _HALF_TYPES[str(value).removeprefix("torch.")],
-)
+_TYPES = {**_HALF_TYPES, **dict.fromkeys(["float32", "fp32", "float"], torch.float32)}
 
 _OFFLOAD_DEVICE = _unless("NVMe offload", "cpu", "none")
 _OFFLOAD: Rules = {
@@ -119,7 +140,9 @@ _ZERO: Rules = {
     "cpu_offload": _FLAG,
     "offload_param": _OFFLOAD,
     "zenflow": _unless("ZenFlow", False),
-    "zero_quantized_nontrainable_weights": Missing("quantised frozen weights"),
+    "zero_quantized_nontrainable_weights": Missing(
+        "quantised frozen weights", lambda value: as_flag(value) is False
+    ),
     **_tuning(_STAGE_3),
     **{f"stage3_{name}": rule for name, rule in _tuning(_STAGE_3).items()},
     **_tuning(
@@ -144,7 +167,11 @@ NULLABLE = {
     "steps_per_print",
     "scheduler.params.warmup_max_lr",
     "torch_autocast.dtype",
+    "data_types.grad_accum_dtype",
 }
+
+#: The setting for which "auto" is a value like any other.
+KEPT_IN_FLOAT32 = "data_types.keep_in_fp32_modules"
 
 #: All but the "params" of the optimizer and the scheduler, which depend on their types.
 KEYS: Rules = {
@@ -181,7 +208,7 @@ KEYS: Rules = {
     },
     "torch_autocast": {
         "enabled": _FLAG,
-        "dtype": _HALF_TYPE,
+        "dtype": _type_among('"bfloat16" or "float16"', _HALF_TYPES),
         "lower_precision_safe_modules": Tuning(),
     },
     "zero_optimization": _ZERO,
@@ -193,10 +220,13 @@ KEYS: Rules = {
         ),
     },
     "data_types": {
-        "grad_accum_dtype": Tuning(),
+        "grad_accum_dtype": _type_among('"fp32", "bf16" or "fp16"', _TYPES),
         "buffer_dtype": Missing("casting buffers"),
         "param_dtype": Missing("a weight type apart from fp16 and bf16"),
-        "keep_in_fp32_modules": _unless("keeping modules in float32", "auto", []),
+        "keep_in_fp32_modules": Setting(
+            '"auto" or a list of name patterns',
+            lambda value: value == "auto" or _are_patterns(value),
+        ),
     },
     "tensor_parallel": Missing(
         "training with tensor parallelism",

@@ -10,6 +10,7 @@ import shoal.optim
 from shoal._compat.optimizers import has_step_hooks, mark_as_stepped
 from shoal.engine._config import Config
 from shoal.engine._ranks import Ranks
+from shoal.engine._scripts_optimizer import ScriptsOptimizer, twin_of
 from shoal.engine._unsharded import UnshardedOptimizer
 from shoal.optim import ShardedOptimizer
 from shoal.optim._parameters import find_fault, find_stray
@@ -32,6 +33,8 @@ def torch_optimizer(
     if client is None:
         return _from_config(config, parameters)
     optimizer = client(list(parameters)) if callable(client) else client
+    if isinstance(optimizer, ScriptsOptimizer):
+        raise ValueError("shoal: this optimizer belongs to another engine. Make a new one.")
     if isinstance(optimizer, ShardedOptimizer) or not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
             f"shoal: optimizer is a {type(optimizer).__module__}.{type(optimizer).__name__}. Give "
@@ -71,17 +74,24 @@ def why_not_sharded(optimizer: torch.optim.Optimizer) -> str | None:
     return f"a parameter {fault}" if fault else find_stray(parameters_of(optimizer))
 
 
-def distribute(optimizer: torch.optim.Optimizer, config: Config, ranks: Ranks) -> Optimizer:
-    """The result has the same group dicts as `optimizer`, so a scheduler of either steers both."""
+def _scale_for(optimizer: torch.optim.Optimizer, config: Config, ranks: Ranks) -> float | str:
     types = {parameter.dtype for parameter in parameters_of(optimizer) if parameter.requires_grad}
+    types.add(config.dtype)
     if config["torch_autocast.enabled"]:
         types.add(config["torch_autocast.dtype"] or torch.get_autocast_dtype(ranks.device.type))
-    scale = (config["fp16.loss_scale"] or "dynamic") if torch.float16 in types else 1
+    return (config["fp16.loss_scale"] or "dynamic") if torch.float16 in types else 1
+
+
+def distribute(optimizer: torch.optim.Optimizer, config: Config, ranks: Ranks) -> Optimizer:
+    """The result takes over the groups and the state of `optimizer`, and never calls it."""
+    scale = _scale_for(optimizer, config, ranks)
     max_norm = config["gradient_clipping"] or None
 
     result: Optimizer
     if why_not_sharded(optimizer):
-        result = UnshardedOptimizer(optimizer, ranks, max_norm, scales_loss=scale != 1)
+        inner = twin_of(optimizer)
+        mark_as_stepped(inner)
+        result = UnshardedOptimizer(inner, ranks, max_norm, scales_loss=scale != 1)
     else:
         is_on_hosts = ranks.device.type == "cpu" or config.asks_for_offload
         result = _KERNELS[type(optimizer)](
@@ -93,7 +103,7 @@ def distribute(optimizer: torch.optim.Optimizer, config: Config, ranks: Ranks) -
             offload=config.asks_for_offload,
         )
         result.defaults = optimizer.defaults
-    mark_as_stepped(optimizer)
+        mark_as_stepped(result)
     _set_loss_scale(result, scale, config)
     return result
 
@@ -106,8 +116,18 @@ def _set_loss_scale(optimizer: Optimizer, scale: float | str, config: Config) ->
         return
     guard.loss_scale = 2.0 ** config["fp16.initial_scale_power"]
     guard.least_scale = config["fp16.min_loss_scale"]
-    guard.growth_interval = config["fp16.loss_scale_window"]
     guard.hysteresis = config["fp16.hysteresis"]
     guard.hysteresis_is_consecutive = config["fp16.consecutive_hysteresis"]
     # The steps that it takes to find the scale are no sign of a fault.
     optimizer.max_skipped_steps += round(math.log2(guard.loss_scale)) + guard.hysteresis
+
+
+def time_growth(optimizer: Optimizer, config: Config) -> None:
+    """Tells the guard whether the coming step, if it is good, is to double a dynamic scale.
+
+    DeepSpeed does so one step after each whole window of good steps, and the guard at its end.
+    """
+    guard = optimizer._guard
+    good = guard.good_in_a_row
+    is_due = good > 0 and good % config["fp16.loss_scale_window"] == 0
+    guard.growth_interval = 1 if is_due else good + 2

@@ -1,4 +1,4 @@
-"""Takes back a scheduler's step, when a device turns out to have skipped the update before it."""
+"""Takes back a scheduler's step, if it was cut short or its update was skipped on a device."""
 
 import inspect
 from typing import Any
@@ -11,10 +11,13 @@ from shoal._compat.tensors import tree_map_only
 _SCHEDULED = ("lr", "momentum", "betas")
 
 
+def has_state(scheduler: Any) -> bool:
+    return hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")
+
+
 def can_rewind(scheduler: Any) -> bool:
     """One that follows a metric may be stepped at any time."""
-    has_state = hasattr(scheduler, "state_dict") and hasattr(scheduler, "load_state_dict")
-    return has_state and "metrics" not in inspect.signature(scheduler.step).parameters
+    return has_state(scheduler) and "metrics" not in inspect.signature(scheduler.step).parameters
 
 
 class Snapshot:
@@ -24,7 +27,7 @@ class Snapshot:
         self._saved = tree_map_only(torch.Tensor, torch.clone, (scheduler.state_dict(), settings))
 
     def rewind(self) -> None:
-        state, settings = self._saved
+        state, settings = tree_map_only(torch.Tensor, torch.clone, self._saved)
         self._scheduler.load_state_dict(state)
         for group, saved in zip(self._groups, settings, strict=True):
             group.update(saved)

@@ -1,6 +1,7 @@
 """DeepSpeed's learning-rate schedules, with its arguments and its rates at every step."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from shoal.engine._config import Config
 
 Rates = float | Sequence[float]
+
+_DECAY_PEAK = 0.001
 
 
 class _Schedule:
@@ -91,13 +94,24 @@ class WarmupLR(_Schedule):
 
 
 class WarmupDecayLR(WarmupLR):
-    """`WarmupLR`, then a straight line back to `warmup_min_lr` at `total_num_steps`."""
+    """`WarmupLR`, then a straight line back to `warmup_min_lr` at `total_num_steps`.
+
+    As in DeepSpeed, `warmup_max_lr` is by default 0.001 here, and None means the optimizer's rate.
+    """
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, total_num_steps: int, *warmup: Any, **named: Any
+        self,
+        optimizer: torch.optim.Optimizer,
+        total_num_steps: int,
+        warmup_min_lr: Rates = 0.0,
+        warmup_max_lr: Rates | None = _DECAY_PEAK,
+        warmup_num_steps: int = 1000,
+        warmup_type: str = "log",
+        last_batch_iteration: int = -1,
     ) -> None:
         self.total_num_steps = total_num_steps
-        super().__init__(optimizer, *warmup, **named)
+        rates = warmup_min_lr, warmup_max_lr
+        super().__init__(optimizer, *rates, warmup_num_steps, warmup_type, last_batch_iteration)
 
     def _height(self) -> float:
         if self.last_batch_iteration < self.warmup_num_steps:
@@ -144,7 +158,17 @@ def scheduler_from(config: Config, optimizer: torch.optim.Optimizer) -> Any:
     if not (choice := config.choice("scheduler")):
         return None
     kind = _OURS.get(choice.kind) or getattr(torch.optim.lr_scheduler, choice.kind)
+    params = dict(choice.params)
+    if kind is WarmupDecayLR and "warmup_max_lr" not in params:
+        if "warmup_max_lr" in (config.as_written["scheduler"].get("params") or {}):
+            params["warmup_max_lr"] = None
+        elif any(group["lr"] != _DECAY_PEAK for group in optimizer.param_groups):
+            warnings.warn(
+                f'shoal: WarmupDecayLR has no "warmup_max_lr", so as in DeepSpeed it rises to '
+                f"{_DECAY_PEAK}, and not to the optimizer's rate. For that rate, give null.",
+                stacklevel=2,
+            )
     try:
-        return kind(optimizer, **choice.params)
+        return kind(optimizer, **params)
     except (TypeError, ValueError) as error:
         raise config.error(f'"scheduler.params" do not fit {choice.kind}: {error}') from None

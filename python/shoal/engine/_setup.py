@@ -1,29 +1,31 @@
 """Gives a model the precision, the place and the optimizer that its config asks for."""
 
+import contextlib
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 import shoal.optim
 from shoal.checkpoint._folder import PathLike
 from shoal.checkpoint._model import some
-from shoal.engine import _optimizers
+from shoal.engine import _optimizers, _precision
 from shoal.engine._config import Config
 from shoal.engine._pretrained import Pretrained, meta_tensors
 from shoal.engine._ranks import Ranks
+from shoal.engine._scripts_optimizer import Keys, connect
 from shoal.engine._split_model import SplitModel, move
-from shoal.engine._unsharded import replace_parameters
+from shoal.engine._unsharded import UnshardedOptimizer, replace_parameters
 from shoal.optim._parameters import find_fault
-
-_CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Setup:
-    """Making one is collective, and leaves all ranks with rank 0's parameters."""
+    """Making one is collective, and leaves all ranks with rank 0's parameters and buffers."""
 
     def __init__(
         self,
@@ -36,8 +38,11 @@ class Setup:
     ) -> None:
         self.model, self._ranks = model, ranks
         self.optimizer: _optimizers.Optimizer | None = None
+        #: The plain optimizer that `optimizer` was made from, which now stands for it.
+        self.scripts_optimizer: torch.optim.Optimizer | None = None
         self._split: SplitModel | None = None
         self._frozen: shoal.optim.SGD | None = None
+        self._shared: dict[torch.Tensor, None] = {}  # The parameters of `_frozen`.
 
         if weights is None and (lacking := list(meta_tensors(model))):
             raise ValueError(
@@ -45,7 +50,7 @@ class Setup:
                 "of its safetensors."
             )
         pretrained = None if weights is None else Pretrained(Path(weights), model, ranks)
-        _cast(model, config, keep_values=pretrained is None)
+        kept = _precision.cast(model, config, ranks, keep_values=pretrained is None)
         plain = _optimizers.torch_optimizer(
             config, client, model.parameters() if parameters is None else parameters
         )
@@ -57,7 +62,7 @@ class Setup:
         if is_stage_3 and (ranks.span_nodes or ranks.device.type != "cpu"):
             own = dict.fromkeys(model.parameters())
             self._broadcast([*([] if pretrained else own), *(p for p in trained if p not in own)])
-            self._split = SplitModel(model, config, ranks)
+            self._split = SplitModel(model, config, ranks, kept)
             if pretrained:
                 pretrained.fill(parameters=True)
             if plain:
@@ -73,31 +78,78 @@ class Setup:
                     replace_parameters(plain, {parameter: parameter for parameter in trained})
             model.to(ranks.device)
 
+        self._broadcast(model.buffers())
         given = set(trained)
         #: The model's parameters that the optimizer does not have.
-        self.others = [parameter for parameter in model.parameters() if parameter not in given]
+        self.others: dict[torch.Tensor, None] = {
+            p: None for p in model.parameters() if p not in given
+        }
         if not self._split:
-            self._unify(self.others, share_frozen=is_stage_3)
+            self._unify(list(self.others), share_frozen=is_stage_3)
         if plain:
             if reason := _optimizers.why_not_sharded(plain):
                 self._broadcast([] if self._split else trained)
                 self._tell_what_is_not_sharded(reason, config)
             self._tell_what_has_no_effect(reason, config)
             self.optimizer = _optimizers.distribute(plain, config, ranks)
+            store = getattr(self.optimizer, "inner", self.optimizer)
+            replacements = self._split.replacements if self._split else {}
+            keys = partial(_state_keys, self.optimizer, replacements)
+            connect(plain, self.optimizer, store, keys)
+            self.scripts_optimizer = plain
 
-    def _broadcast(self, parameters: Iterable[torch.Tensor]) -> None:
-        for parameter in parameters:
-            self._ranks.in_place(partial(dist.broadcast, group_src=0), parameter.detach())
+    def _broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors if self._ranks.size > 1 else ():
+            if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+                continue
+            own = tensor.detach()
+            for dim in range(own.dim()):
+                if own.stride(dim) == 0 and own.size(dim) > 1:  # expand() has repeated it.
+                    own = own.narrow(dim, 0, 1)
+            self._ranks.in_place(partial(dist.broadcast, group_src=0), own)
 
-    def _unify(self, parameters: list[nn.Parameter], share_frozen: bool) -> None:
+    def _unify(self, parameters: list[torch.Tensor], share_frozen: bool) -> None:
         frozen = dict.fromkeys(
             p for p in parameters if share_frozen and not p.requires_grad and not find_fault(p)
         )
         self._broadcast(parameter for parameter in parameters if parameter not in frozen)
+        self._share(list(frozen))
+
+    def _share(self, frozen: list[Any]) -> None:
+        """This optimizer has no gradients, and is here to keep one copy of them for the node."""
+        self._frozen, self._shared = None, dict.fromkeys(frozen)
         if frozen:
-            # It never has a gradient, and is here to keep one copy of them for the node.
             group = self._ranks.group
-            self._frozen = shoal.optim.SGD(list(frozen), lr=0, loss_scale=1, process_group=group)
+            self._frozen = shoal.optim.SGD(frozen, lr=0, loss_scale=1, process_group=group)
+
+    def add_param_group(self, group: dict[str, Any]) -> list[torch.Tensor]:
+        """Collective. Returns the parameters that have been added."""
+        optimizer: Any = self.optimizer
+        replacements = self._split.replacements if self._split else {}
+
+        def current(item: Any) -> Any:
+            if isinstance(item, tuple):  # With its name.
+                return item[0], current(item[1])
+            return replacements.get(item, item)
+
+        given = group["params"]
+        if not isinstance(given, set):  # Which torch refuses.
+            group["params"] = list(map(current, [given] if torch.is_tensor(given) else given))
+        is_unsharded = isinstance(optimizer, UnshardedOptimizer)
+        # Torch's own check would compare them with master weights.
+        if is_unsharded and not set(optimizer._parameters).isdisjoint(group["params"]):
+            raise ValueError("shoal: some parameters appear in more than one parameter group")
+        known = len(optimizer._parameters)
+        type(optimizer).add_param_group(optimizer, group)
+        added: list[torch.Tensor] = optimizer._parameters[known:]
+
+        if is_unsharded:
+            self._broadcast(p for p in added if p not in self.others and not isinstance(p, DTensor))
+        for parameter in added:
+            self.others.pop(parameter, None)
+        if not self._shared.keys().isdisjoint(added):
+            self._share([parameter for parameter in self._shared if parameter in self.others])
+        return added
 
     def _tell_what_is_not_sharded(self, reason: str, config: Config) -> None:
         if self._split:
@@ -127,9 +179,9 @@ class Setup:
         if self._split:
             self._split.release()
 
-    def prepare_step(self) -> None:
-        if self._split:
-            self._split.prepare_step()
+    def showing_shards(self) -> contextlib.AbstractContextManager[None]:
+        """As after `release`, but a forward or backward call under way can go on afterwards."""
+        return self._split.showing_shards() if self._split else contextlib.nullcontext()
 
     def share_frozen_weights(self) -> None:
         """Writing to them has given each rank a copy, which a step merges again."""
@@ -137,13 +189,10 @@ class Setup:
             self._frozen.step()
 
 
-def _cast(model: nn.Module, config: Config, keep_values: bool) -> None:
-    """As in DeepSpeed, buffers keep their types."""
-    if not (config["fp16.enabled"] or config["bf16.enabled"]):
-        return
-    dtype = torch.float16 if config["fp16.enabled"] else torch.bfloat16
-    for parameter in model.parameters():
-        if parameter.dtype in _CASTABLE:
-            old = parameter.data
-            parameter.grad = None
-            parameter.data = old.to(dtype) if keep_values else torch.empty_like(old, dtype=dtype)
+def _state_keys(optimizer: _optimizers.Optimizer, replacements: Keys) -> Keys:
+    """The state of a 16-bit weight may be under its master, and any under its shard."""
+    masters = {}
+    if isinstance(optimizer, UnshardedOptimizer):
+        pairs = zip(optimizer._parameters, _optimizers.parameters_of(optimizer.inner), strict=True)
+        masters = {weight: master for weight, master in pairs if master is not weight}
+    return masters | {old: masters.get(new, new) for old, new in replacements.items()}

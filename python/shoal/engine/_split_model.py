@@ -1,5 +1,6 @@
 """ZeRO stage 3 where ranks cannot share one copy of the weights: FSDP2 shards them."""
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,15 +17,26 @@ from shoal import float8
 from shoal._compat import fsdp
 from shoal._compat.tensors import can_assign_data
 from shoal.engine._config import FLOAT8_GRADIENTS, FLOAT8_WEIGHTS, Config
+from shoal.engine._outputs import before_backward
 from shoal.engine._ranks import Ranks
+from shoal.engine._split_tensors import as_split, hand_over
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
+# The parameter in each place, which is a module and the name of one of its attributes.
+_Slots = dict[tuple[nn.Module, str], torch.Tensor]
+
 
 class SplitModel:
-    """Shards a model's parameters, which must be the same on all ranks. Collective."""
+    """Shards a model's parameters, which must be the same on all ranks. Collective.
 
-    def __init__(self, model: nn.Module, config: Config, ranks: Ranks) -> None:
+    Those in `kept_whole` are left out, and so are scalars. Outside forward and backward, the model
+    always shows the shards, which are what lasts: an edit of gathered weights would be dropped.
+    """
+
+    def __init__(
+        self, model: nn.Module, config: Config, ranks: Ranks, kept_whole: set[torch.Tensor]
+    ) -> None:
         self._group = ranks.group
         self._all_gather, self._reduce_scatter = fsdp.default_collectives()
         if config[FLOAT8_WEIGHTS] and ranks.device.type == "cpu":
@@ -33,50 +45,61 @@ class SplitModel:
             # With no error feedback, which would take memory for the whole model on each node.
             self._reduce_scatter = float8.reduce_scatter
         self._units: dict[str, Any] = {**dict(_blocks(model)), "the model": model}
-        #: Whether this rank has had a gradient since the last step, for those that can have one.
-        self._is_used: dict[torch.Tensor, bool] = {}
         #: What has taken the place of each of the model's parameters.
         self.replacements: dict[torch.Tensor, torch.Tensor] = {}
 
         mesh = DeviceMesh.from_group(ranks.device_group, ranks.device.type)
-        scalars = {parameter for parameter in model.parameters() if parameter.dim() == 0}
-        for parameter in scalars:
-            move(parameter, ranks.device)
-        for buffer in model.buffers():
-            move(buffer, ranks.device)
+        ignored = {it for it in model.parameters() if it.dim() == 0 or it in kept_whole}
+        for tensor in (*ignored, *model.buffers()):
+            move(tensor, ranks.device)
+        self._shards: _Slots = {}
         for number, unit in enumerate(self._units.values()):
             slots = {
-                parameter: (module, name)
-                for module in unit.modules()
-                for name, parameter in module.named_parameters(recurse=False)
-                if not isinstance(parameter, DTensor) and parameter not in scalars
+                slot: parameter
+                for slot, parameter in _slots_of(unit).items()
+                if not isinstance(parameter, DTensor) and parameter not in ignored
             }
-            for parameter in slots:
+            places = {parameter: slot for slot, parameter in slots.items()}
+            for parameter in places:
                 parameter.data = parameter.data.contiguous()
                 move(parameter, ranks.device)
-            fully_shard(unit, mesh=mesh, ignored_params=scalars)
-            for parameter, slot in slots.items():
-                self.replacements[parameter] = getattr(*slot)
-                parameter.data = parameter.new_empty(0)  # The script may still refer to it.
-            self._configure(unit, number, {self.replacements[p]: slots[p] for p in slots})
+            fully_shard(unit, mesh=mesh, ignored_params=ignored)
+            for parameter, slot in places.items():
+                self.replacements[parameter] = as_split(getattr(*slot))
+                hand_over(parameter, self.replacements[parameter])
+            shards = {slot: self.replacements[parameter] for slot, parameter in slots.items()}
+            self._shards |= shards
+            self._configure(unit, number)
 
-    def _configure(
-        self, unit: Any, number: int, slots: dict[torch.Tensor, tuple[nn.Module, str]]
-    ) -> None:
+        # FSDP2 keeps the last unit, which is the model itself, gathered from forward to backward.
+        self._outer_shards = shards
+        self._outer_whole: _Slots = {}
+        model.register_forward_pre_hook(self._before_forward, prepend=True)
+        model.register_forward_hook(self._after_forward)
+
+    def _configure(self, unit: Any, number: int) -> None:
         check = functools.partial(self._agree_on, number)
         unit.set_custom_all_gather(_Collective(check, self._all_gather))
         unit.set_custom_reduce_scatter(_Collective(check, self._reduce_scatter))
         # Ranks may use different parameters, and must still reduce the same ones.
         fsdp.reduce_all_gradients(unit)
 
-        def watch_gradients(*_: object) -> None:
-            """During forward the slots hold FSDP2's whole parameters, which it keeps for good."""
-            for sharded, slot in slots.items():
-                if sharded not in self._is_used and (whole := getattr(*slot)).requires_grad:
-                    self._is_used[sharded] = False
-                    whole.register_hook(lambda _, key=sharded: self._is_used.update({key: True}))
+    def _before_forward(self, model: Any, _: object) -> None:
+        if self._outer_whole:  # No backward has followed the last call, but an edit may have.
+            self._outer_whole = {}
+            model.reshard()
 
-        unit.register_forward_pre_hook(watch_gradients)
+    def _after_forward(self, model: Any, _: object, output: object) -> None:
+        if not torch.is_grad_enabled():
+            model.reshard()
+            return
+        self._outer_whole = _place(self._outer_shards)
+        before_backward(output, self._before_backward)
+
+    def _before_backward(self) -> None:
+        """Activation checkpointing may run a part of forward again."""
+        _place(self._outer_whole)
+        self._outer_whole = {}
 
     def _agree_on(self, number: int) -> None:
         """Blocks of equal size make equal calls, so the backend could not tell them apart."""
@@ -92,20 +115,35 @@ class SplitModel:
 
     def release(self) -> None:
         """Drops the whole weights that a forward call with no backward has left."""
+        self._outer_whole = {}
         for unit in self._units.values():
             unit.reshard()
 
-    def prepare_step(self) -> None:
-        """Takes away the zeros of parameters that no rank used, so that they stay as they are."""
-        self.release()
-        parameters = list(self.replacements.values())
-        used = [self._is_used.get(parameter, True) for parameter in parameters]
-        anywhere = torch.tensor(used, dtype=torch.bool, device="cpu")
-        dist.all_reduce(anywhere, dist.ReduceOp.MAX, self._group)
-        for parameter, is_used in zip(parameters, anywhere.tolist(), strict=True):
-            if not is_used:
-                parameter.grad = None
-        self._is_used = dict.fromkeys(self._is_used, False)
+    @contextlib.contextmanager
+    def showing_shards(self) -> Iterator[None]:
+        """Leaves what is gathered as it is, so a signal's handler may use it during forward."""
+        before = _place(self._shards)
+        try:
+            with fsdp.seeming_sharded(self._units.values()):
+                yield
+        finally:
+            _place(before)
+
+
+def _slots_of(model: nn.Module) -> _Slots:
+    return {
+        (module, name): parameter
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    }
+
+
+def _place(parameters: _Slots) -> _Slots:
+    """Returns what the slots held before."""
+    before = {slot: getattr(*slot) for slot in parameters}
+    for (module, name), parameter in parameters.items():
+        setattr(module, name, parameter)
+    return before
 
 
 class _Collective:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shoal._compat.pretrained import kept_in_float32
+from shoal._compat.modules import kept_in_float32
 from shoal._native import native
 from shoal.inference._layers import SplitEmbedding, SplitLayer, SplitLinear
 from shoal.inference._on_device import DeviceExecutor, Part
