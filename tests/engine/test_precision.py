@@ -52,6 +52,9 @@ def run_kept(rank, size):
 
     assert in_float32(start(3, "bf16", [])) == set()
     assert in_float32(start(3, "bf16", ["^sinks", "l*ght"])) == {"sinks", "0.linear.weight"}
+    with notices() as lines:
+        start(3, "bf16", ["sinks", "SINKS"])
+    assert [line.split()[1] for line in lines if "matches no" in line] == ['"SINKS"'] * (rank == 0)
     for stage, zero in [(2, {}), (3, {"offload_param": {"device": "cpu"}})]:
         with notices() as lines:
             assert in_float32(start(stage, "bf16", **zero)) == {"0.routing_bias"}

@@ -1,6 +1,7 @@
 """Edits of weights at stage 3, wherever they come and however they are made."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -94,6 +95,16 @@ def test_edits_that_cannot_last_are_refused(rank, size):
     train(engine, 1)
     with pytest.raises(RuntimeError, match="has changed since"):
         row.zero_()
+
+
+@on_ranks(2, nodes=[0, 1])
+def test_a_ranks_shards_go_through_torch_save(rank, size):
+    engine = shoal.initialize(model=Model(), config=config_for(3))[0]
+    file = io.BytesIO()
+    torch.save(engine.module.state_dict(), file)
+    train(engine, 1)
+    engine.module.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert_close(engine.module, Model(), 0)
 
 
 class Recomputed(nn.Linear):

@@ -1,11 +1,9 @@
 """The object that a DeepSpeed script trains with."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,22 +18,12 @@ from shoal.engine._outputs import before_backward
 from shoal.engine._progress import Progress
 from shoal.engine._ranks import Ranks
 from shoal.engine._rewind import Snapshot, can_rewind, has_state
+from shoal.engine._scripts_optimizer import redirect
 from shoal.engine._setup import Setup
+from shoal.engine._window import Update, Window, steps_taken
 from shoal.optim import ShardedOptimizer
 
 _SAVED_COUNTERS = ("global_steps", "global_samples")
-
-
-@dataclass
-class _Update:
-    """An update that is under way, with all that it takes to finish counting it."""
-
-    steps_before: tuple[int, int]
-    counts: tuple[int, int, int]  # Afterwards: updates, samples and micro-batches.
-    schedule: Snapshot | None  # From before.
-    lr_kwargs: dict[str, Any]
-    has_stepped_schedule: bool = False
-    was_interrupted: bool = False
 
 
 class Engine(nn.Module):
@@ -61,15 +49,15 @@ class Engine(nn.Module):
         self._config, self._ranks, self._setup = config, ranks, setup
         self._checkpoints = _checkpoints.Checkpoints(ranks, setup.model, setup.optimizer)
         self._progress = Progress(config, ranks)
-        self._window = _Window()
+        self._window = Window()
         self._steps_scheduler = True
         self._gradients: Gradients | None = None
         if self.optimizer is not None:
             self._gradients = gradients = Gradients(config, self.module, self.optimizer)
             self._watch(self.optimizer._parameters)
-            _redirect(self.optimizer, "add_param_group", self._add_param_group)
-            _redirect(self.optimizer, "zero_grad", self._clear_in_optimizer)
-            _redirect(setup.scripts_optimizer, "zero_grad", gradients.clear_in_scripts_optimizer)
+            redirect(self.optimizer, "add_param_group", self._add_param_group)
+            redirect(self.optimizer, "zero_grad", self._clear_in_optimizer)
+            redirect(setup.scripts_optimizer, "zero_grad", gradients.clear_in_scripts_optimizer)
 
     def _watch(self, parameters: list[torch.Tensor]) -> None:
         for parameter in parameters if self._config[ACCUMULATION] > 1 else ():
@@ -121,12 +109,12 @@ class Engine(nn.Module):
         # From stage 2 on, no rank may keep whole gradients.
         defers = self.zero_optimization_stage() < 2 and not syncs
         syncing = optimizer.no_sync() if defers else contextlib.nullcontext()
-        _Window.is_in_backward = True
+        Window.is_in_backward = True
         try:
             with self._progress.timing("backward"), syncing:
                 optimizer.backward(loss, retain_graph=retain_graph)
         finally:
-            _Window.is_in_backward = False
+            Window.is_in_backward = False
         gradients.hold(has_reduced=syncs)
         return loss
 
@@ -175,8 +163,8 @@ class Engine(nn.Module):
         """A signal may come between any two lines, and its handler may save or raise."""
         scheduler = self.lr_scheduler if self._steps_scheduler else None
         samples = self.global_samples + self._config[TOTAL]
-        update = self._window.update = _Update(
-            _steps_taken(optimizer),
+        update = self._window.update = Update(
+            steps_taken(optimizer),
             (self.global_steps + 1, samples, self.micro_steps + 1),
             Snapshot(scheduler, optimizer) if has_state(scheduler) else None,
             lr_kwargs,
@@ -194,7 +182,7 @@ class Engine(nn.Module):
         finally:
             self._window.update = None
 
-    def _count(self, update: _Update) -> None:
+    def _count(self, update: Update) -> None:
         """Brings the counters and the schedule level with the optimizer. It may be repeated."""
         self.global_steps, self.global_samples, self.micro_steps = update.counts
         if not self._steps_scheduler or self.lr_scheduler is None:
@@ -210,7 +198,7 @@ class Engine(nn.Module):
     def _count_interrupted_update(self) -> bool:
         """Whether there is one that the optimizer has made."""
         update = self._window.update
-        if update is None or update.steps_before == _steps_taken(self._optimizer):
+        if update is None or update.steps_before == steps_taken(self._optimizer):
             return False
         update.was_interrupted = True
         self._count(update)
@@ -429,40 +417,3 @@ class Engine(nn.Module):
         with self._setup.showing_shards():
             self._checkpoints.export(Path(save_dir, save_filename), not exclude_frozen_parameters)
         return True
-
-
-def _steps_taken(optimizer: Optimizer) -> tuple[int, int]:
-    """Every step changes one of these."""
-    guard = optimizer._guard
-    return guard.skipped, guard.good_in_a_row
-
-
-class _Window:
-    """Where accumulation stands. It is kept off the engine, whose attributes are slow to set."""
-
-    is_boundary: bool | None = None
-    is_in_no_sync = False
-    has_backward = False
-    has_direct_backward = False
-    has_updated = False
-    snapshot: Snapshot | None = None
-    update: _Update | None = None
-
-    # Whether any engine's backward is running. A GAN's reaches another engine's parameters.
-    is_in_backward: ClassVar[bool] = False
-
-    def note_gradient(self, _: torch.Tensor) -> None:
-        self.has_direct_backward |= not self.is_in_backward
-
-
-def _redirect(optimizer: Any, name: str, method: Callable[..., None]) -> None:
-    """Gives one object another method, without keeping the method's owner alive."""
-    target, owner = weakref.WeakMethod(method), weakref.ref(optimizer)
-
-    def call(*arguments: Any, **named: Any) -> None:
-        if alive := target():
-            alive(*arguments, **named)
-        else:
-            getattr(type(owner()), name)(owner(), *arguments, **named)
-
-    vars(optimizer)[name] = call

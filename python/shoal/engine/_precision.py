@@ -32,6 +32,12 @@ def cast(model: nn.Module, config: Config, ranks: Ranks, keep_values: bool) -> s
             if tensor.is_floating_point() and any(it.search(name) for it in patterns)
         }
 
+    if config[KEPT_IN_FLOAT32] != "auto":
+        tensors = model.named_parameters, model.named_buffers
+        names = [name for named in tensors for name, _ in named(remove_duplicate=False)]
+        for written, pattern in zip(config[KEPT_IN_FLOAT32], patterns, strict=True):
+            if not any(map(pattern.search, names)):
+                ranks.notice(f'"{written}" in "{KEPT_IN_FLOAT32}" matches no parameter or buffer')
     kept = matching(model.named_parameters(remove_duplicate=False))
     if kept and (config["zero_optimization.stage"] < 3 or config.asks_to_offload_parameters):
         cause = (

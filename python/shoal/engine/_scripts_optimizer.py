@@ -1,6 +1,7 @@
 """Keeps the optimizer that a script gave to initialize() in touch with the one that trains."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NoReturn
 
@@ -82,6 +83,19 @@ def connect(own: torch.optim.Optimizer, front: Any, store: Any, keys: Callable[[
     own.__class__ = type(kind.__name__, (ScriptsOptimizer, kind), {"__module__": kind.__module__})
     vars(own).clear()
     vars(own).update(_front=front, _store=store, _keys=keys)
+
+
+def redirect(optimizer: Any, name: str, method: Callable[..., None]) -> None:
+    """Gives one object another method, without keeping the method's owner alive."""
+    target, owner = weakref.WeakMethod(method), weakref.ref(optimizer)
+
+    def call(*arguments: Any, **named: Any) -> None:
+        if alive := target():
+            alive(*arguments, **named)
+        else:
+            getattr(type(owner()), name)(owner(), *arguments, **named)
+
+    vars(optimizer)[name] = call
 
 
 class _State(MutableMapping[torch.Tensor, Any]):

@@ -47,9 +47,16 @@ class SplitTensor(DTensor):
         whole = tree_map_only(DTensor, DTensor.full_tensor, (index, value))
         _Gathered.of(self)[whole[0]] = whole[1]
 
+    def as_plain(self) -> torch.Tensor:
+        """Copies and files hold torch's own class, which loads without Shoal."""
+        plain = super().detach()
+        return nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        alone = copy.deepcopy(super().detach(), memo)
-        return nn.Parameter(alone, self.requires_grad) if isinstance(self, nn.Parameter) else alone
+        return copy.deepcopy(self.as_plain(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_plain().__reduce_ex__(protocol)
 
     def shard_like(self, operand: torch.Tensor) -> torch.Tensor:
         if isinstance(operand, DTensor) or not operand.dim():
