@@ -12,7 +12,7 @@ from benchmarks.gpu.bench import Bench, Call, check_close, kernels
 from benchmarks.gpu.llama import blocks
 from benchmarks.report import print_table
 from shoal._native import native
-from shoal.optim import _passes
+from shoal.optim import _kernels, _passes
 
 Tensors = list[torch.Tensor]
 
@@ -104,7 +104,7 @@ def _two_passes(weights: Tensors, gradients: Tensors) -> Call:
     steps = itertools.count(1)
 
     def step() -> None:
-        norm, number = _passes.sum_of_squares(flat).sqrt(), next(steps)
+        norm, number = _kernels.measure(flat)[0].sum().sqrt(), next(steps)
         factor = (_MAX_NORM / (norm + 1e-6)).clamp_(max=1)
         skip = (~norm.isfinite()).float()
         _passes.update([piece._replace(step=number) for piece in pieces], factor, skip)

@@ -29,7 +29,9 @@ def test_moments_are_packed_as_the_cpu_packs_them():
     values[1024:1280] *= torch.logspace(-20, 0, 256)
     results = []
     for _, optimizer in on_both_routes(adam_in_8_bits):
-        with optimizer._shards(overwriting=False, steps=[1]) as [shard]:
+        with optimizer._shards(overwriting=False, progress=[_parameters.Progress(1, True)]) as [
+            shard
+        ]:
             for name, moment in shard.packed.items():
                 with moment.replacing() as flat:
                     flat.copy_(values if name == "exp_avg" else values.abs())

@@ -51,7 +51,7 @@ def load_checked(
     """`check_state` may refuse the saved state, before anything changes."""
     resumes = bool(optimizers) or group is not None
     ranks = CheckpointRanks(
-        group or _optimizers.group_of(optimizers), f"load the checkpoint {folder}"
+        group or _optimizers.group_of(optimizers), f"load the checkpoint {folder}", *optimizers[:1]
     )
     model_state = ranks.each(lambda: ModelState(module))
 

@@ -158,7 +158,9 @@ class OptimizerLoad:
     def restore_state(self, shards: list[Shard], ids: dict[torch.Tensor, str]) -> list[Request]:
         """Returns what remains to be filled: the weights, whose `ids` are given, and the state."""
         requests = []
-        for shard, entry, progress in zip(shards, self._entries, self._optimizer._progress, strict=True):
+        for shard, entry, progress in zip(
+            shards, self._entries, self._optimizer._progress, strict=True
+        ):
             sources = {"weight": ids[shard.parameter], **entry["state"]}
             for slot, flat in shard.tensors.items():
                 if slot in shard.packed:

@@ -6,8 +6,8 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from shoal._together import AllRanks, T
-from shoal.optim._stepping import SteppingOptimizer
 from shoal.checkpoint._errors import CheckpointError, Fault
+from shoal.optim._stepping import SteppingOptimizer
 
 _MOST_CAUSES = 4
 

@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from shoal import checkpoint
-from shoal._together import all_gather
+from shoal._signals import deferred_signals
 from shoal.checkpoint import _folder
 from shoal.checkpoint._errors import Fault
 from shoal.checkpoint._files import write_tensors
 from shoal.checkpoint._load import load_checked
 from shoal.checkpoint._model import ModelState
 from shoal.checkpoint._ranks import CheckpointRanks
+from shoal.checkpoint._save import save_on
 from shoal.engine._optimizers import Optimizer
 from shoal.engine._ranks import Ranks
 from shoal.engine._split_model import whole
@@ -45,19 +46,20 @@ class Checkpoints:
     def save(
         self, folder: Path, tag: str, scheduler: Any, state: dict[str, Any], as_latest: bool
     ) -> None:
-        ranks = CheckpointRanks(self._ranks.group, f"save a checkpoint in {folder}")
-        tags = all_gather(tag, ranks.group)
-        path = ranks.each(lambda: _path_of(folder, _one_of(tags)))
-        if self._unsharded:
-            state = {**state, _OPTIMIZER: self._unsharded.state_dict()}
-        group = None if self._sharded else self._ranks.group
-        checkpoint.save_checkpoint(
-            path, self._model, self._sharded, scheduler, state, process_group=group
-        )
-        if as_latest:
-            ranks.first(
-                lambda: _folder.replace(folder / _LATEST, lambda draft: draft.write_text(tag))
-            )
+        optimizers = [self._sharded] if self._sharded else []
+        lender = self._sharded or self._unsharded
+        with deferred_signals():
+            ranks = CheckpointRanks(self._ranks.group, f"save a checkpoint in {folder}", lender)
+            tags = ranks.share(tag)
+            path = ranks.each(lambda: _path_of(folder, _one_of(tags)))
+            if self._unsharded:
+                state = {**state, _OPTIMIZER: self._unsharded.state_dict()}
+            of_tag = CheckpointRanks(self._ranks.group, f"save the checkpoint {path}", lender)
+            save_on(of_tag, path, self._model, optimizers, scheduler, state)
+            if as_latest:
+                ranks.first(
+                    lambda: _folder.replace(folder / _LATEST, lambda it: it.write_text(tag))
+                )
 
     def find(self, folder: Path, tag: str | None) -> Path | None:
         """The checkpoint of a tag, or else the latest, if there is one."""

@@ -1,22 +1,22 @@
 """Data-parallel training with a torch optimizer that shoal.optim has no kernel for."""
 
 import contextlib
-import math
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from shoal._compat.groups import has_backend
 from shoal._compat.tensors import local_part, tree_map_only
 from shoal._native import native
 from shoal.engine._ranks import Ranks
 from shoal.engine._split_model import whole
-from shoal.optim import _loss_scale, _registry
+from shoal.optim import _groups, _loss_scale, _registry
+from shoal.optim._averager import Averager
 from shoal.optim._passes import adopt_edits
-
-_NONE, _SPARSE, _DENSE = range(3)
+from shoal.optim._stepping import SteppingOptimizer
 
 
 def replace_parameters(
@@ -43,15 +43,11 @@ def _state_for(parameter: torch.Tensor, state: dict[str, Any]) -> dict[str, Any]
     return placed
 
 
-class UnshardedOptimizer(torch.optim.Optimizer):
+class UnshardedOptimizer(SteppingOptimizer):
     """Adds to `inner` what a ShardedOptimizer has: averaging, masters, clipping and skipping.
 
     Every rank keeps all of the gradients and the state, except of parameters that are DTensors.
     """
-
-    grad_norm: float | None = None
-    clip_factor: float | None = None
-    max_skipped_steps = _loss_scale.MOST_SKIPPED_STEPS
 
     def __init__(
         self,
@@ -62,9 +58,18 @@ class UnshardedOptimizer(torch.optim.Optimizer):
     ) -> None:
         # Optimizer.__init__ would make groups and state, and these are `inner`'s.
         self.inner, self.max_grad_norm = inner, max_grad_norm
-        self._ranks, self._scales_loss = ranks, scales_loss
-        self._guard = native.StepGuard()
-        self._parameters: list[torch.Tensor] = []
+        self.process_group, self._scales_loss = ranks.group, scales_loss
+        self._rank = ranks.rank
+        this = weakref.proxy(self)
+        rule = native.ForeignRule(
+            lambda: this._replicated, lambda: this._squares(), lambda factor: this._update(factor)
+        )
+        hosts = _groups.native_ranks(_groups.for_hosts(ranks.group), ranks.group)
+        self._native = native.replicated_optimizer(hosts, rule)
+        takes_all = has_backend(ranks.device_group, torch.device("cpu"))
+        self._averager = Averager(ranks.device_group if takes_all else ranks.group, owner=self)
+        self._parameters = []
+        self._replicated: list[torch.Tensor] = []
         self._masters: dict[torch.Tensor, torch.Tensor] = {}
         self._take([weight for group in inner.param_groups for weight in group["params"]])
 
@@ -77,49 +82,48 @@ class UnshardedOptimizer(torch.optim.Optimizer):
             weight.grad_dtype = torch.float32
             self._masters[weight] = weight.detach().float()
         self._parameters += weights
+        replicated = [weight for weight in weights if not isinstance(weight, DTensor)]
+        self._replicated += replicated
         _registry.add(self, weights, are_taken=False)
+        self._averager.add(
+            replicated if self.process_group and self.process_group.size() > 1 else []
+        )
         replace_parameters(self.inner, self._masters)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.inner.add_param_group(param_group)
         self._take(param_group["params"])
 
-    @property
-    def loss_scale(self) -> float:
-        return float(self._guard.loss_scale)
-
-    @property
-    def skipped_steps(self) -> int:
-        return int(self._guard.skipped)
-
-    def backward(self, loss: torch.Tensor, **options: Any) -> None:
-        if not self._scales_loss:
-            loss.backward(**options)
-            return
-        _loss_scale.backward(loss, self.loss_scale, **options)
-
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Gradients are averaged in `step` anyway."""
-        return contextlib.nullcontext()
+        """Backward calls inside this send nothing; the next one outside does, or else `step`."""
+        return self._averager.deferring()
+
+    _accumulating = no_sync
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for weight in self._parameters:
             weight.grad = None
 
-    @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        self._average()
-        gradients = [weight.grad for weight in self._parameters if weight.grad is not None]
-        self.grad_norm = self._norm(gradients)
-        self.clip_factor = min(1.0, (self.max_grad_norm or math.inf) / (self.grad_norm + 1e-6))
-        self._guard.record(math.isfinite(self.grad_norm))
-        if not math.isfinite(self.grad_norm):
-            if self._ranks.rank == 0:
-                _loss_scale.log_skip(self._guard, self._scales_loss)
-            _loss_scale.refuse_long_run(self._guard, self.max_skipped_steps)
-            return
-        for gradient in gradients if self.clip_factor < 1 else ():
-            gradient.mul_(self.clip_factor)
+        self._averager.settle()
+        self._step([], self._replicated, rule_is_python=True)
+        self._review_last_step()
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [weight.grad for weight in self._parameters if weight.grad is not None]
+
+    def _squares(self) -> float:
+        """This rank's part of the whole gradient's sum of squares."""
+        norms = [
+            torch.linalg.vector_norm(local_part(it.coalesce().values() if it.is_sparse else it))
+            for it in self._gradients()
+            if isinstance(it, DTensor) or self._rank == 0
+        ]
+        return sum(norm.item() ** 2 for norm in norms)
+
+    def _update(self, clip_factor: float) -> None:
+        for gradient in self._gradients() if clip_factor < 1 else ():
+            gradient.mul_(clip_factor)
         for weight, master in self._masters.items():
             adopt_edits(master, weight)
             master.grad = weight.grad
@@ -128,36 +132,6 @@ class UnshardedOptimizer(torch.optim.Optimizer):
             weight.copy_(master)
             master.grad = None
 
-    def _average(self) -> None:
-        """What a rank lacks counts as zero, and a parameter that no rank used gets no gradient."""
-        weights = [weight for weight in self._parameters if not isinstance(weight, DTensor)]
-        mine = [
-            _NONE if weight.grad is None else _SPARSE if weight.grad.is_sparse else _DENSE
-            for weight in weights
-        ]
-        layouts = torch.tensor(mine, dtype=torch.int8, device="cpu")
-        dist.all_reduce(layouts, dist.ReduceOp.MAX, self._ranks.group)
-        for weight, layout in zip(weights, layouts.tolist(), strict=True):
-            if layout == _NONE:
-                continue
-            if weight.grad is None:
-                zeros = torch.zeros_like(self._masters.get(weight, weight))
-                weight.grad = zeros.to_sparse(1) if layout == _SPARSE else zeros
-            elif layout == _DENSE:
-                weight.grad = weight.grad.to_dense()
-            self._ranks.in_place(dist.all_reduce, weight.grad)
-            weight.grad /= self._ranks.size
-
-    def _norm(self, gradients: list[torch.Tensor]) -> float:
-        # All ranks add the same terms in the same order, so they clip and skip alike.
-        squares = torch.zeros((), dtype=torch.float64, device=self._ranks.device)
-        for gradient in gradients:
-            if isinstance(gradient, DTensor) or self._ranks.rank == 0:
-                values = gradient.coalesce().values() if gradient.is_sparse else gradient
-                squares += torch.linalg.vector_norm(local_part(values)).double().square()
-        dist.all_reduce(squares, group=self._ranks.device_group)
-        return math.sqrt(squares.item())
-
     def state_dict(self) -> dict[str, Any]:
         """With whole tensors, which any number of ranks can load. Collective at stage 3."""
         state = {
@@ -165,7 +139,7 @@ class UnshardedOptimizer(torch.optim.Optimizer):
             "kind": type(self.inner).__name__,
             "shapes": self._shapes(),
             "masters": list(self._masters.values()),
-            "counters": _loss_scale.counters_of(self._guard),
+            "counters": self._counters,
         }
         gathered: dict[str, Any] = tree_map_only(torch.Tensor, whole, state)
         return gathered
@@ -189,4 +163,4 @@ class UnshardedOptimizer(torch.optim.Optimizer):
             self.inner.state[parameter] = _state_for(parameter, state)
         for master, saved in zip(self._masters.values(), state_dict["masters"], strict=True):
             master.copy_(_state_for(master, {"master": saved})["master"])
-        _loss_scale.restore_counters(self._guard, state_dict["counters"])
+        self._counters = state_dict["counters"]

@@ -58,7 +58,9 @@ def _plan(
         if sharers[0].nbytes == sharers[0].untyped_storage().nbytes():
             _refuse_export(alias, sharers[0], tensors)
             continue
-        steps = sum((size - 1) * stride for size, stride in zip(alias.shape, alias.stride(), strict=True))
+        steps = sum(
+            (size - 1) * stride for size, stride in zip(alias.shape, alias.stride(), strict=True)
+        )
         length = (steps + 1) * alias.element_size()
         for parameter in sharers:
             offset = alias.data_ptr() - parameter.data_ptr()

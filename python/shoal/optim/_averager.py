@@ -48,7 +48,9 @@ class Averager:
             can_train = parameter.is_floating_point() or parameter.is_complex()
             if can_train and not parameter.is_inference() and parameter not in self._hooks:
                 is_trainable = parameter.requires_grad
-                self._hooks[parameter] = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+                self._hooks[parameter] = (
+                    parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+                )
                 parameter.requires_grad_(is_trainable)
                 _registry.add(self, [parameter], are_taken=False)
                 _watch_torch_optimizers()

@@ -102,7 +102,11 @@ class ShardedOptimizer(SteppingOptimizer):
         # Nothing that the optimizer owns may own it, or it would outlive the script's last use.
         this = weakref.proxy(self)
         whole = WholeState(
-            self._native, lambda index: this._names_of(index), self._packed_names, self._is_alone, self._is_offloaded
+            self._native,
+            lambda index: this._names_of(index),
+            self._packed_names,
+            self._is_alone,
+            self._is_offloaded,
         )
         self._state = LiveState(whole, self._numbers, self._shows_steps, lambda: this._catch_up())
         self._native.guard.scale_is_dynamic = loss_scale == "dynamic"

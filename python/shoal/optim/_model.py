@@ -51,7 +51,9 @@ class RestOfModel:
                     if f"{prefix}.{name}".lstrip(".") not in ignored:
                         self._buffers[module, name] = None
         self._known.update(numbers)
-        self._live_buffers = [it for it in self._buffers if not modules.has_running_statistics(it[0])]
+        self._live_buffers = [
+            it for it in self._buffers if not modules.has_running_statistics(it[0])
+        ]
         self._shares_after_backward = any(
             name in modules.persistent_buffers(module) for module, name in self._live_buffers
         )
@@ -67,7 +69,9 @@ class RestOfModel:
     def after_step(self) -> None:
         if self._buffers:
             differing = self._unify([getattr(*slot, None) for slot in self._buffers])
-            slots = {slot for slot, differs in zip(self._buffers, differing, strict=True) if differs}
+            slots = {
+                slot for slot, differs in zip(self._buffers, differing, strict=True) if differs
+            }
             self._shares_after_backward |= any(
                 getattr(*slot).is_cpu for slot in slots.intersection(self._live_buffers)
             )
@@ -76,7 +80,9 @@ class RestOfModel:
         return list(map(pickle.loads, self._native.all_gather(pickle.dumps(value))))
 
     def _common_roots(self, numbers: Mapping[torch.Tensor, int]) -> list[nn.Module]:
-        found = _holders(living_modules(), numbers) or _holders(living_modules(frozen_too=True), numbers)
+        found = _holders(living_modules(), numbers) or _holders(
+            living_modules(frozen_too=True), numbers
+        )
         mine = {_outline(module, numbers): module for module in found}
         common = sorted(set.intersection(*self._share(set(mine))))
         inner = {id(child) for key in common for child in list(mine[key].modules())[1:]}
@@ -92,7 +98,10 @@ class RestOfModel:
             return []
         forms = [(it.shape, it.dtype, it.device.type) if _is_plain(it) else None for it in tensors]
         # A digest on a device would have to be waited for.
-        digests = [form and it.is_cpu and native.digest_of(it) for it, form in zip(tensors, forms, strict=True)]
+        digests = [
+            form and it.is_cpu and native.digest_of(it)
+            for it, form in zip(tensors, forms, strict=True)
+        ]
         columns = zip(*self._share(list(zip(forms, digests, strict=True))), strict=True)
         differing = []
         for tensor, form, column in zip(tensors, forms, columns, strict=True):

@@ -173,7 +173,9 @@ class LiveState(MutableMapping[Any, Entry]):
         if not has_moments:
             return {}
         entry = {"step": torch.tensor(float(steps), device="cpu")} if self._shows_steps else {}
-        return entry | {it: self.whole.read(index, parameter, it) for it in self.whole.names_of(index)}
+        return entry | {
+            it: self.whole.read(index, parameter, it) for it in self.whole.names_of(index)
+        }
 
     def _own_keys(self, parameter: torch.Tensor) -> list[str]:
         return ["step"] * self._shows_steps + self.whole.names_of(self._numbers[parameter])
