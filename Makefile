@@ -90,7 +90,7 @@ test-python: build-tests $(call peers,openmpi) ## The Python tests; ARGS goes to
 # runs the tests that are marked long(suite="NAME"), unless it has a command of its own.
 
 SUITES := aarch64 clang cluster confined deepspeed docs float8 fuzz git-install kubernetes models \
-	network own-torch paddle rdma soak spin torch-suite wheel
+	network own-torch paddle programs rdma soak spin torch-suite wheel
 MARKED = -m 'long(suite="$(SUITE)")' --script-options="$(OPTIONS)" $(ARGS)
 
 aarch64.needs := $(call peers,aarch64)
