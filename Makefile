@@ -143,6 +143,8 @@ paddle.run = .venv/bin/uv venv --allow-existing --python .venv/bin/python build/
 		--reinstall-package shoal --group paddle . && \
 	build/paddle/bin/pytest tests/with_paddle $(MARKED)
 
+programs.needs := build-tests
+
 rdma.apt := $(TEST_PACKAGES) qemu-system-x86 busybox-static cpio kmod iproute2 ibverbs-providers
 rdma.run = $(call test_preset,rdma) $(ARGS)
 

@@ -62,7 +62,7 @@ class Model(nn.Module):
             batch = batch + self.constant
         if self.average is not None:
             batch = batch + self.average
-            self.average.lerp_(batch.mean(0), 0.25)
+            self.average.lerp_(batch.detach().mean(0), 0.25)
         phase = batch[0].sum()
         total = phase + _terms(phase, [self.gain], used[:1], self.wide)
         for block, own in zip(self.blocks, (used[1:3], used[3:]), strict=True):

@@ -40,8 +40,3 @@ class OnDdp(Replica):
     def as_shared(self, name, buffer):
         dist.broadcast(buffer := buffer.clone(), 0)
         return buffer
-
-    def save(self):
-        super().save()
-        for tensor in self.checkpoint[0].values():
-            dist.broadcast(tensor, 0)

@@ -68,7 +68,7 @@ class Replica(Script):
         self.checkpoint = copy.deepcopy((self.model.state_dict(), self.optimizer.state_dict()))
 
     def load(self):
-        weights, state = copy.deepcopy(self.first.checkpoint)
+        weights, state = copy.deepcopy(self.checkpoint)
         self.model.load_state_dict(weights)
         self.optimizer.load_state_dict(state)
 

@@ -133,6 +133,9 @@ class Script:
         # DDP hangs if a rank has no gradient at all.
         used[0] |= not any(p.requires_grad and used[i] for i, p in enumerate(self.parameters))
         batch = noise((4, 3), seed, self.rank).to(self.device, self.model.wide)
+        if self.layout.splits_weights:
+            # FSDP2 needs the same blocks in every rank's backward call, whatever each leaves out.
+            batch = batch.clone().requires_grad_()
         factor = math.inf if "overflow" in how and self.rank == seed % self.layout.size else 1
 
         def loss_of(model):

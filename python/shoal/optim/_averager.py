@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,8 +29,17 @@ class Averager:
     counts as zero, and a parameter that no rank used gets no gradient.
     """
 
-    def __init__(self, group: dist.ProcessGroup, owner: object = None) -> None:
-        """It leaves a parameter alone once one of Shoal's optimizers has it, other than `owner`."""
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        owner: object = None,
+        watch_backward: Callable[[], None] | None = None,
+    ) -> None:
+        """It leaves a parameter alone once one of Shoal's optimizers has it, other than `owner`.
+
+        `watch_backward` is called during a backward call, and must have it end in `after_backward`.
+        """
+        self._watch_backward = watch_backward
         self._is_deferring = False
         self._group, self._owner = group, owner and weakref.ref(owner)
         self._hooks: dict[torch.Tensor, Any] = {}
@@ -54,6 +63,10 @@ class Averager:
                 parameter.requires_grad_(is_trainable)
                 _registry.add(self, [parameter], are_taken=False)
                 _watch_torch_optimizers()
+
+    def clear(self) -> None:
+        _remove(self._hooks)
+        self._hooks.clear()
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
@@ -99,7 +112,10 @@ class Averager:
         self._new.add(parameter)
         if (call := backward_call()) != self._queued_call:
             self._queued_call = call
-            call_after_backward(self.after_backward)
+            if self._watch_backward:
+                self._watch_backward()
+            else:
+                call_after_backward(self.after_backward)
 
     @torch.no_grad()
     def _round(self, trained: list[torch.Tensor], goes_on: bool) -> bool:

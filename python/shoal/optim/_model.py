@@ -4,6 +4,7 @@ The model is the outermost modules that have the optimizer's parameters, and tha
 """
 
 import pickle
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -20,12 +21,16 @@ from shoal.optim import _registry
 from shoal.optim._averager import Averager
 from shoal.optim._living import living_modules
 
+_in_use: weakref.WeakSet["RestOfModel"] = weakref.WeakSet()
+
 
 class RestOfModel:
     """Its methods are collective, and need the native optimizer's groups to be idle."""
 
     def __init__(self, optimizer: Any, group: dist.ProcessGroup) -> None:
-        self.averager = Averager(group)
+        # A rank whose backward call reaches none of the optimizer's parameters takes part too.
+        self.averager = Averager(group, watch_backward=lambda: optimizer.watch_backward())
+        self._numbers: Mapping[torch.Tensor, int] = {}
         self._native, self._group = optimizer, group
         self._known: set[torch.Tensor] = set()
         self._buffers: dict[tuple[nn.Module, str], None] = {}
@@ -38,6 +43,7 @@ class RestOfModel:
 
     def find(self, numbers: Mapping[torch.Tensor, int]) -> None:
         """Gives rank 0's values to the model of these parameters, which are the optimizer's."""
+        self._take_over(numbers)
         others: dict[torch.Tensor, None] = {}
         for root in self._common_roots(numbers):
             ignored = modules.ignored_by_ddp(root)
@@ -75,6 +81,16 @@ class RestOfModel:
             self._shares_after_backward |= any(
                 getattr(*slot).is_cpu for slot in slots.intersection(self._live_buffers)
             )
+
+    def _take_over(self, numbers: Mapping[torch.Tensor, int]) -> None:
+        """An optimizer that has lost all its parameters to this one leaves the model to it."""
+        for older in list(_in_use):
+            if older is not self and older._numbers.keys() <= numbers.keys():
+                older.averager.clear()
+                older._shares_after_backward = False
+                _in_use.remove(older)
+        self._numbers = numbers
+        _in_use.add(self)
 
     def _share(self, value: Any) -> list[Any]:
         return list(map(pickle.loads, self._native.all_gather(pickle.dumps(value))))
