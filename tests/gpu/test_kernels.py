@@ -120,8 +120,7 @@ def test_the_norm_is_right_and_the_same_at_any_alignment(kernels):
     expected = torch.stack([tensor.double().square().sum() for tensor in values])
     torch.testing.assert_close(squares, expected, rtol=1e-12, atol=0)
     assert largest.tolist() == [float(t.abs().max()) if len(t) else 0 for t in values]
-    assert float(_passes.sum_of_squares(aligned)) == pytest.approx(float(expected.sum()), 1e-12)
-    assert kernels.measure.call_count == 3
+    assert kernels.measure.call_count == 2
 
 
 @pytest.mark.parametrize(
@@ -223,10 +222,10 @@ def test_what_has_no_kernel_is_cast_by_torch(kernels):
 def test_kernels_follow_the_current_stream_and_can_be_captured(kernels):
     matrix, graph = torch.zeros(300, 500, device=DEVICE), torch.cuda.CUDAGraph()
     scaled_cast(matrix, torch.float8_e4m3fn, "amax", "tensor", "column")
-    _passes.sum_of_squares([matrix.view(-1)])
+    _kernels.measure([matrix.view(-1)])[0]
     with torch.cuda.graph(graph):
         operand, _ = scaled_cast(matrix, torch.float8_e4m3fn, "amax", "tensor", "column")
-        squares = _passes.sum_of_squares([matrix.view(-1)])
+        squares = _kernels.measure([matrix.view(-1)])[0]
     matrix.fill_(2)
     graph.replay()
     assert (operand.scale.item(), squares.item()) == (224, 4 * matrix.numel())

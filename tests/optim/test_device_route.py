@@ -9,6 +9,7 @@ from routes import on
 from twins import LARGE, Twins, assert_same_bits, bag, bag_loss, noise, weights_of
 
 import shoal
+from shoal._native import native
 from shoal.optim import _packing, _parameters, _passes
 
 
@@ -103,4 +104,36 @@ def test_frozen_weights_get_no_state_from_checkpoints(rank, size, tmp_path):
     optimizer.step()
     shoal.save_checkpoint(tmp_path, model, optimizer)
     shoal.load_checkpoint(tmp_path, model, optimizer)
-    assert list(map(len, optimizer._route._state)) == [3, 0]
+    # State that does not exist is shown as one zero, repeated.
+    slots = native.Slot.master, native.Slot.exp_avg, native.Slot.exp_avg_sq
+    strides = [
+        [optimizer._native.state_piece(i, it, False).stride(0) for it in slots] for i in (0, 1)
+    ]
+    assert strides == [[1, 1, 1], [0, 0, 0]]
+
+
+@on("device-2")
+def test_any_edit_on_one_rank_is_found(rank, size, tmp_path):
+    def swap(weights, one, other):
+        weights.view(-1)[[one, other]] = weights.view(-1)[[other, one]]
+
+    edits = [
+        lambda w: w.copy_(w.flip(0)),
+        lambda w: w.copy_(w.T.clone()),
+        lambda w: w.neg_(),
+        lambda w: w[1, 1].neg_(),
+        lambda w: w[1, 1:5:2].neg_(),
+        *(lambda w, apart=apart: swap(w, 7, 7 + apart) for apart in (1, 2, 2042, 4096)),
+    ]
+    for edit in edits:
+        for finder in ("step", "save"):
+            model = torch.nn.Linear(128, 128, bias=False)
+            optimizer = shoal.optim.SGD(model.parameters(), lr=0)
+            if rank == 1:
+                edit(model.weight.data)
+            with pytest.raises(RuntimeError, match=r'"weight" .*differently on rank 0 and rank 1'):
+                if finder == "save":
+                    shoal.save_checkpoint(tmp_path, model, optimizer)
+                for _ in range(2):
+                    model.weight.sum().backward()
+                    optimizer.step()

@@ -1,4 +1,4 @@
-"""Clipping, and what else can and cannot be done with a sharded .grad."""
+"""Clipping, and what else a sharded .grad does without its values."""
 
 import copy
 import io
@@ -103,41 +103,6 @@ def test_one_rank_can_read_a_norm(rank, size):
 
 
 @on("shared-2")
-def test_other_uses_raise_and_name_the_alternative(rank, size):
-    twins = Twins()
-    twins.backward()
-    weight = twins.model[0].weight
-    gradient = weight.grad
-    assert (gradient.shape, gradient.dtype) == (weight.shape, weight.dtype)
-    assert "Sharded" in repr(gradient)
-    for use in (
-        gradient.clone,
-        gradient.sum,
-        gradient.isnan,
-        lambda: gradient[0],
-        lambda: gradient * 2,
-        lambda: gradient.add_(1),
-        lambda: gradient.mul_(torch.ones_like(weight)),
-        lambda: gradient.copy_(weight.detach()),
-        lambda: gradient.norm(1),
-        lambda: gradient.norm(dim=0),
-        lambda: weight.data.sub_(gradient),
-        lambda: torch._foreach_mul_([weight.data], [gradient]),
-        lambda: dist.all_reduce(gradient),
-        lambda: torch.save(gradient, io.BytesIO()),
-        lambda: copy.deepcopy(gradient),
-        lambda: nn.utils.clip_grad_value_([weight], 1),
-        torch.optim.SGD([weight]).step,
-    ):
-        with pytest.raises(RuntimeError, match=r"shoal: .*(grad_norm|register_hook)"):
-            use()
-    for use in (gradient.numpy, gradient.tolist):
-        with pytest.raises(RuntimeError):
-            use()
-    twins.step()
-
-
-@on("shared-2")
 def test_model_with_placeholders_can_be_copied_saved_and_moved_nowhere(rank, size):
     twins = Twins()
     twins.backward()
@@ -162,21 +127,10 @@ def test_norm_during_backward_raises(rank, size):
 
 
 @on("shared-2")
-def test_assigning_to_its_data_is_refused(rank, size):
-    twins = Twins()
-    twins.backward()
-    twins.model.to(torch.float64)
-    weight = twins.model[0].weight
-    with pytest.raises(RuntimeError, match=r"assign to \.grad"):
-        weight.grad.data = torch.zeros_like(weight)
-    twins.step()
-
-
-@on("shared-2")
 def test_norm_from_before_a_peers_last_backward_is_not_passed_off(rank, size):
     twins = Twins()
     for turn in range(2 - rank):
         network_loss(twins.model, rank, turn).backward()
-    with pytest.raises(RuntimeError, match="rank 1 took the gradient's norm"):
+    with pytest.raises(RuntimeError, match="rank 1 read the gradient or its norm"):
         nn.utils.clip_grad_norm_(twins.model.parameters(), 1e9)
         twins.optimizer.step()

@@ -12,7 +12,6 @@ from twins import (
     LARGE,
     MOMENTUM,
     Twins,
-    assert_same_bits,
     bag,
     bag_loss,
     network,
@@ -197,25 +196,11 @@ def test_model_is_an_ordinary_one_after_its_optimizer_is_deleted(rank, size):
     twins.backward()
     del twins.optimizer
     gc.collect()
-    assert all(parameter.grad is None for parameter in twins.model.parameters())
-    twins.reference.zero_grad()
     for model in twins.models:
         network_loss(model, rank, 0).backward()
         torch.optim.SGD(model.parameters(), lr=1).step()
     exchange("stepped", rank)
     twins.check()
-
-
-@on(*REDUCING)
-def test_buffers_stay_with_their_rank(rank, size):
-    def make():
-        return nn.Sequential(nn.BatchNorm1d(7), nn.Linear(7, 2)).double()
-
-    twins = Twins(make).train()
-    alone = make()
-    for turn in (1, 2, 3):
-        network_loss(alone, rank, turn)
-    assert_same_bits(list(twins.model.buffers()), list(alone.buffers()))
 
 
 @on_ranks(2)

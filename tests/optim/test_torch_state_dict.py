@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
 from routes import REDUCING, on
 from torch import nn
 from twins import Twins, assert_same_bits, bag, bag_loss, noise, weights_of
@@ -109,21 +110,24 @@ def test_only_the_count_of_overflows_may_be_missing():
     twins.train(1)
 
 
-def test_state_attribute_and_pickling_name_the_alternative():
+def test_pickling_names_the_alternative():
     twins = Twins().train(1)
-    with pytest.raises(KeyError, match="state_dict"):
-        twins.optimizer.state[twins.model[0].weight]
     for duplicate in (pickle.dumps, copy.deepcopy):
         with pytest.raises(TypeError, match="save_checkpoint"):
             duplicate(twins.optimizer)
 
 
 @on(*REDUCING)
-def test_one_rank_of_several_gets_an_error_and_no_hang(rank, size):
-    twins = Twins().train(1)
+def test_one_rank_of_several_gets_all_of_it(rank, size):
+    twins = Twins(kind="Adam").train(2)
     if rank == 0:
-        with pytest.raises(RuntimeError, match=r"shoal\.save_checkpoint"):
-            twins.optimizer.state_dict()
-        with pytest.raises(RuntimeError, match=r"shoal\.load_checkpoint"):
-            twins.optimizer.load_state_dict(twins.torch_optimizer.state_dict())
+        ours, theirs = (optimizer.state_dict()["state"] for optimizer in twins.optimizers)
+        twins.assert_close(ours, theirs)
+    dist.barrier()
+    earlier = copy.deepcopy(twins.torch_optimizer.state_dict())
     twins.train(1)
+    for optimizer in twins.optimizers:
+        optimizer.load_state_dict(copy.deepcopy(earlier))
+    twins.train(1)
+    with pytest.raises(RuntimeError, match="an edit of its state on rank 0, but at step"):
+        twins.optimizer.load_state_dict(earlier) if rank == 0 else twins.optimizer.step()

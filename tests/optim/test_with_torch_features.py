@@ -86,18 +86,20 @@ def test_ddp_wrapper_is_refused(rank, size, wrap_first):
         optimizer.step()
 
 
-@on("alone", "shared-2")
-def test_grad_scaler_works_alone_and_names_its_replacement_on_ranks(rank, size):
+@on("alone", "shared-2", "device-2")
+def test_grad_scaler(rank, size):
     twins = Twins(lambda: network().float())
     scaler = torch.amp.GradScaler("cpu")
-    twins.backward(run=lambda loss: scaler.scale(loss).backward())
-    if size == 1:
+    for overflows in (False, True, False):
+        twins.zero_grad()
+        factor = float("inf") if overflows and rank == size - 1 else 1
+        twins.backward(run=lambda loss, factor=factor: scaler.scale(loss * factor).backward())
         scaler.step(twins.optimizer)
-        twins.torch_optimizer.step()
-    else:
-        with pytest.raises(RuntimeError, match=r"GradScaler.*loss_scale"):
-            scaler.step(twins.optimizer)
-    twins.check()
+        scaler.update()
+        if not overflows:
+            twins.torch_optimizer.step()
+        twins.check()
+    assert scaler.get_scale() == 2**15
 
 
 @on("alone", "shared-2")

@@ -28,7 +28,9 @@ bool is_shared(const at::Tensor& values) {
 at::Tensor values_of(GradientCell& cell) {
   if (const auto link = cell.link.lock()) return link->values(cell.index);
   if (!cell.values.defined()) {
-    TORCH_CHECK(cell.fetch, "shoal: this .grad was lost with its optimizer, which had failed");
+    TORCH_CHECK(
+        cell.fetch,
+        "shoal: this .grad was lost with its optimizer, which had failed. Call zero_grad().");
     cell.values = cell.fetch();
     cell.fetch = nullptr;
   }
@@ -60,9 +62,11 @@ void GradientLink::hide(int index) {
   parameter.is_undecided = false;
 }
 
-// If the others cannot come, the answer is this rank's own.
+// If the others cannot come, the answer is this rank's own. While gradients are held back, theirs
+// cannot be known, and clipping must not pass over a parameter that they have used.
 void GradientLink::decide(int index) {
-  const bool is_known = !has_deferred_ && reducer().finish_passes(GiveUp::on_deadlock);
+  if (has_deferred_) return;
+  const bool is_known = reducer().finish_passes(GiveUp::on_deadlock);
   const bool exists = is_known && core_.shards().gradients().exists(index) &&
                       reducer().pending_edit(index).kind != GradientEdit::Kind::discard;
   exists ? show(index, false) : hide(index);
@@ -299,18 +303,15 @@ void GradientLink::release(int index) {
 // The ranks drop their optimizers at different moments, so this must not wait for long.
 void GradientLink::retire() {
   const auto lock = enter();
-  bool is_reduced = false;
   try {
-    is_reduced = reducer().finish_passes(GiveUp::on_stall);
+    if (!reducer().finish_passes(GiveUp::on_stall)) return;
+    for (const int index : indices()) {
+      Parameter& parameter = parameters_[index];
+      if (!parameter.is_linked() || !parameter.is_shown) continue;
+      if (parameter.is_undecided && parameter.grad().is_same(parameter.placeholder)) decide(index);
+      if (is_held(parameter.placeholder, 1)) parameter.cell->fetch = promise(index);
+    }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a read says that it is lost
-  }
-  for (const int index : indices()) {
-    Parameter& parameter = parameters_[index];
-    if (!parameter.is_linked() || !parameter.is_shown) continue;
-    const bool is_shown = parameter.grad().is_same(parameter.placeholder);
-    if (is_shown && !is_reduced) hide(index);
-    if (is_shown && parameter.is_undecided) decide(index);
-    if (is_reduced && is_held(parameter.placeholder, 1)) parameter.cell->fetch = promise(index);
   }
 }
 

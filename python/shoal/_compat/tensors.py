@@ -36,11 +36,6 @@ def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
     return [given.get(it.name) for it in schema if it.alias_info and it.alias_info.is_write]
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Counts its changes in place."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def forbid_access(tensor: torch.Tensor, message: str) -> None:
     """Gives it a storage whose every use raises."""
     tensor.data = tensor.new_empty(1).expand(tensor.shape)
@@ -52,7 +47,7 @@ def backward_call() -> int:
     return torch._C._current_graph_task_id()
 
 
-def call_after_backward(function: Callable[[], None]) -> None:
+def call_after_backward(function: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 

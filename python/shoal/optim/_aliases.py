@@ -53,7 +53,7 @@ def _plan(
             sharers = suspects.get(storage_address(alias), []) if alias.numel() else []
         except RuntimeError:  # It has no plain memory.
             continue
-        if not sharers or any(alias is parameter for parameter in sharers):
+        if not sharers or id(alias) in map(id, sharers):
             continue
         if sharers[0].nbytes == sharers[0].untyped_storage().nbytes():
             _refuse_export(alias, sharers[0], tensors)
@@ -77,7 +77,7 @@ def _refuse_export(alias: torch.Tensor, parameter: torch.Tensor, ours: object) -
         return
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_globals is not globals() and any(it is alias for it in frame.f_locals.values()):
+        if frame.f_globals is not globals() and id(alias) in map(id, frame.f_locals.values()):
             return
     raise ValueError(
         f"shoal: a NumPy array shares the memory of {describe(parameter)}, and could not follow it "

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,13 @@ _CPU = torch.device("cpu")
 
 # In the order they were made, which is the same on all ranks.
 _averagers: weakref.WeakKeyDictionary["Averager", None] = weakref.WeakKeyDictionary()
+
+
+class _Round(NamedTuple):
+    """Whether any rank came from the end of a backward call, and whether any came from `settle`."""
+
+    any_goes_on: int
+    any_settles: int
 
 
 class Averager:
@@ -38,6 +45,7 @@ class Averager:
         # Each gradient, and its version, as the last round left it.
         self._averaged: dict[torch.Tensor, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._queued_call = self._averaged_call = -1
+        self._any_settles = False
         weakref.finalize(self, _remove, self._hooks)
         _averagers[self] = None
 
@@ -63,11 +71,13 @@ class Averager:
         finally:
             self._is_deferring = before
 
-    def after_backward(self) -> None:
+    def after_backward(self) -> bool:
+        """Returns False if some rank is known to have made its last backward call already."""
         call = backward_call()
         if not self._is_deferring and call != self._averaged_call and (trained := self._trained()):
             self._averaged_call = call
-            self._round(trained, goes_on=True)
+            self._any_settles = self._round(trained, goes_on=True).any_settles
+        return not (self._any_settles and call == self._averaged_call)
 
     def settle(self) -> None:
         """Collective. Returns when no rank has a backward call or a gradient left to average."""
@@ -80,7 +90,7 @@ class Averager:
                 self._new.add(parameter)
             elif gradient is not None and parameter not in self._new:
                 is_edited |= version_of(gradient) != version
-        while self._round(trained, goes_on=False):
+        while self._round(trained, goes_on=False).any_goes_on:
             if is_edited:
                 raise RuntimeError(
                     f"shoal: rank {self._group.rank()} clipped or edited its gradients after fewer "
@@ -102,14 +112,13 @@ class Averager:
             call_after_backward(self.after_backward)
 
     @torch.no_grad()
-    def _round(self, trained: list[torch.Tensor], goes_on: bool) -> bool:
-        """Returns whether any rank is at the end of a backward call, and not in `settle`."""
+    def _round(self, trained: list[torch.Tensor], goes_on: bool) -> _Round:
         mine = [_layout_of(p.grad) if p in self._new else _NONE for p in trained]
         self._new.clear()
         device = _CPU if has_backend(self._group, _CPU) else trained[0].device
-        flags = torch.tensor([goes_on, *mine], dtype=torch.int8, device=device)
+        flags = torch.tensor([goes_on, not goes_on, *mine], dtype=torch.int8, device=device)
         dist.all_reduce(flags, dist.ReduceOp.MAX, self._group)
-        any_goes_on, *layouts = flags.tolist()
+        any_goes_on, any_settles, *layouts = flags.tolist()
         for parameter, layout in zip(trained, layouts, strict=True):
             if layout == _NONE:
                 continue
@@ -120,7 +129,7 @@ class Averager:
                 parameter.grad = parameter.grad.to_dense()
             self._add_up(parameter.grad.div_(self._group.size()))
             self._averaged[parameter] = weakref.ref(parameter.grad), version_of(parameter.grad)
-        return bool(any_goes_on)
+        return _Round(any_goes_on, any_settles)
 
     def _add_up(self, tensor: torch.Tensor) -> None:
         """NCCL takes no sparse or transposed tensor."""

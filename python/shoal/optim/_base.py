@@ -43,7 +43,7 @@ class ShardedOptimizer(SteppingOptimizer):
     wire: "float8" or "bfloat16", the format in which gradients and weights cross between nodes.
     offload: for parameters on a device, keeps the state in the host's memory and updates it there.
     sync_model: whether the rest of the parameters' model is treated as DistributedDataParallel
-        would: its buffers and other parameters get rank 0's values, and their gradients are averaged.
+        would: buffers and other parameters get rank 0's values, and gradients are averaged.
     """
 
     # The state that is kept in 8 bits.
@@ -366,8 +366,10 @@ class ShardedOptimizer(SteppingOptimizer):
             entry = live.peek(parameter)
             if steps and parameter.element_size() == 2:
                 entry["master"] = live.whole.read(index, parameter, "master")
+            if entry.keys() & {"master", *self._names_of(index)}:
+                entry.setdefault("step", torch.tensor(float(steps), device="cpu"))
             if entry:
-                entries[parameter] = {"step": torch.tensor(float(steps), device="cpu")} | entry
+                entries[parameter] = entry
         self._state = entries  # type: ignore[assignment]
         try:
             return {**super().state_dict(), _COUNTERS: self._counters}

@@ -62,8 +62,8 @@ class RestOfModel:
 
     def after_backward(self) -> None:
         """DistributedDataParallel shares the buffers before each forward call."""
-        self.averager.after_backward()
-        if self._shares_after_backward and self._native.meet_to_share_buffers():
+        all_go_on = self.averager.after_backward()
+        if all_go_on and self._shares_after_backward and self._native.meet_to_share_buffers():
             self._unify([getattr(*slot, None) for slot in self._live_buffers])
 
     def after_step(self) -> None:

@@ -136,7 +136,7 @@ class LiveState(MutableMapping[Any, Entry]):
         return self._open[key]  # type: ignore[return-value]
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+        return self[key] if key in self else default
 
     def pop(self, key: Any, *default: Any) -> Any:
         return super().pop(key) if key in self else {}.pop(key, *default)
@@ -215,7 +215,9 @@ class LiveState(MutableMapping[Any, Entry]):
             if entry is None:
                 continue
             # `entry` and the argument are two references.
-            if sys.getrefcount(entry) > 2 or any(_is_held(entry, key) for key in keys):
+            if sys.getrefcount(entry) > 2 or any(
+                self._is_held(parameter, entry, it) for it in keys
+            ):
                 for name, value in self._read(parameter).items():
                     old = entry.get(name)
                     entry[name] = old.copy_(value) if isinstance(old, torch.Tensor) else value
@@ -230,6 +232,10 @@ class LiveState(MutableMapping[Any, Entry]):
         """Collective. Raises ValueError before it changes anything, if an entry does not fit."""
         for parameter, entry in entries.items():
             self.whole.check(self._numbers[parameter], parameter, entry)
+            first = self.whole.names_of(self._numbers[parameter])[0]
+            is_of_a_rule = "step" in entry or entry.get("momentum_buffer") is not None
+            if is_of_a_rule and entry.keys() - {"step", "master"} and first not in entry:
+                raise ValueError(f"shoal: the state has no {first} for {describe(parameter)}")
         self.forget()
         self._catch_up()
         for parameter, entry in entries.items():
@@ -247,8 +253,9 @@ class LiveState(MutableMapping[Any, Entry]):
         self._as_read.clear()
         self._extras.clear()
 
-
-def _is_held(entry: Entry, key: str) -> bool:
-    if not isinstance(entry.get(key), torch.Tensor):
-        return False
-    return sys.getrefcount(entry[key]) > 2 or native.storage_users(local_part(entry[key])) > 1
+    def _is_held(self, parameter: torch.Tensor, entry: Entry, key: str) -> bool:
+        """A view stays up to date by itself."""
+        is_copy = key == "step" or not self.whole.is_view(parameter, key)
+        if not is_copy or not isinstance(entry.get(key), torch.Tensor):
+            return False
+        return sys.getrefcount(entry[key]) > 2 or native.storage_users(local_part(entry[key])) > 1

@@ -1,0 +1,154 @@
+"""The ranks hold one model, as under DDP: also what the optimizer is not given."""
+
+import contextlib
+import multiprocessing
+
+import pytest
+import torch
+import torch.distributed as dist
+from routes import REDUCING, SHARDED, on
+from torch import nn
+from twins import LARGE, Twins, assert_same_bits, bag, bag_loss, weights_of
+
+import shoal.optim
+
+
+class Mixed(nn.Module):
+    """It has a frozen layer, one for another optimizer, and buffers of each kind."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen = nn.Linear(4, 4).requires_grad_(False)
+        self.body = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 4))
+        self.outside = nn.Linear(4, 1)
+        self.register_buffer("basis", torch.randn(4), persistent=False)
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        y = self.body(self.frozen(x * self.basis) - self.mean)
+        if self.training:
+            self.mean = 0.5 * self.mean + x.mean(0)
+        return self.outside(y + self.mean).square().mean()
+
+
+def train(rank, with_ddp, micro_batches, defers):
+    torch.manual_seed(rank)
+    model = Mixed().double()
+    wrapped = nn.parallel.DistributedDataParallel(model) if with_ddp else model
+    inside = (torch.optim if with_ddp else shoal.optim).AdamW(model.body.parameters(), lr=0.1)
+    outside = torch.optim.SGD(model.outside.parameters(), lr=0.1)
+    no_sync = (wrapped if with_ddp else inside).no_sync
+    for _ in range(3):
+        for left in reversed(range(micro_batches)):
+            with no_sync() if defers and left else contextlib.nullcontext():
+                wrapped(torch.randn(5, 4).double()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        for optimizer in (outside, inside):
+            optimizer.step()
+        model.zero_grad()
+    model.eval()
+    return wrapped(torch.ones(2, 4).double()), model.state_dict(), model.basis
+
+
+@on(*REDUCING, "offload-2")
+def test_buffers_and_other_parameters_follow_ddp(rank, size):
+    for accumulation in ((1, False), (2, False), (2, True)):
+        ours, theirs = (train(rank, with_ddp, *accumulation) for with_ddp in (False, True))
+        torch.testing.assert_close(ours, theirs, rtol=1e-7, atol=1e-7)
+
+
+@on("shared-3")
+def test_ranks_may_make_different_numbers_of_backward_calls(rank, size):
+    model = Mixed()
+    optimizers = (
+        torch.optim.SGD(model.outside.parameters()),
+        shoal.optim.SGD(model.body.parameters()),
+    )
+    for _ in range(2):
+        for _ in range(rank):
+            model(torch.randn(5, 4) + rank).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
+    states = [None] * size
+    dist.all_gather_object(states, model.state_dict())
+    torch.testing.assert_close(states[rank], states[0], rtol=0, atol=0)
+
+
+@on("shared-2")
+def test_what_is_each_ranks_own_can_be_kept(rank, size):
+    torch.manual_seed(rank)
+    for options, ignored in (({"sync_model": False}, []), ({}, ["basis", "frozen.weight"])):
+        model = Mixed()
+        nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+            model, ignored
+        )
+        own = [model.basis.clone(), model.frozen.weight.clone()]
+        optimizer = shoal.optim.SGD(model.body.parameters(), **options)
+        model(torch.randn(5, 4)).backward()
+        optimizer.step()
+        assert_same_bits([model.basis, model.frozen.weight], own)
+
+
+@on("shared-2")
+def test_a_wrapper_on_one_rank_is_not_taken_for_the_model(rank, size):
+    torch.manual_seed(rank)
+    model = Mixed()
+    wrapper = nn.ModuleList([model, nn.Linear(3, 3)]) if rank else None
+    shoal.optim.SGD(model.body.parameters())
+    bases = [None] * size
+    dist.all_gather_object(bases, model.basis)
+    assert torch.equal(*bases) and (rank == 0 or len(wrapper) == 2)
+
+
+@on("shared-2", "device-2", "offload-2")
+def test_aliases_from_before_the_optimizer_follow_training(rank, size):
+    aliases = {}
+
+    def prepare(model):
+        aliases["flat"] = flat = nn.utils.parameters_to_vector(list(model)[1:]).detach()
+        nn.utils.vector_to_parameters(flat, list(model)[1:])
+        aliases["state"], aliases["views"] = model.state_dict(), [p.detach()[1:] for p in model]
+
+    twins = Twins(bag(5, 7, 9), bag_loss, prepare=prepare).train(2)
+    twins.assert_close(aliases["state"], twins.reference.state_dict())
+    twins.assert_close(aliases["views"], [p.detach()[1:] for p in twins.reference])
+    for views in (aliases["views"], [p.detach()[1:] for p in twins.reference]):
+        views[0].zero_(), views[1].zero_()
+    twins.train(1)
+    with pytest.raises(RuntimeError, match="shared its memory with several parameters"):
+        aliases["flat"].sum()
+
+
+@on("shared-2")
+def test_a_numpy_array_that_could_not_follow_is_refused(rank, size):
+    model = nn.Linear(3, 3)
+    array = model.weight.detach().numpy()
+    with pytest.raises(ValueError, match='NumPy array shares the memory of parameter "weight"'):
+        shoal.optim.SGD(model.parameters())
+    del array
+    shoal.optim.SGD(model.parameters())
+
+
+@on(*SHARDED)
+def test_a_forked_child_keeps_its_weights(rank, size):
+    twins = Twins(bag(5, LARGE), bag_loss).train(1)
+    context, children = multiprocessing.get_context("fork"), []
+    trained = context.Event()
+
+    def child(expected):
+        torch.set_num_threads(1)
+        trained.wait(30)
+        assert_same_bits(weights_of(twins.model), expected)
+
+    for _ in range(2):
+        for model in twins.models:
+            model[0].data.mul_(0.5)
+        if rank == 1:
+            children.append(context.Process(target=child, args=[weights_of(twins.model)]))
+            children[-1].start()
+        twins.train(2)
+    trained.set()
+    for process in children:
+        process.join()
+        assert process.exitcode == 0
