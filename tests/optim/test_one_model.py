@@ -123,10 +123,10 @@ def test_aliases_from_before_the_optimizer_follow_training(rank, size):
 @on("shared-2")
 def test_a_numpy_array_that_could_not_follow_is_refused(rank, size):
     model = nn.Linear(3, 3)
-    array = model.weight.detach().numpy()
+    arrays = [model.weight.detach().numpy()]
     with pytest.raises(ValueError, match='NumPy array shares the memory of parameter "weight"'):
         shoal.optim.SGD(model.parameters())
-    del array
+    arrays.clear()
     shoal.optim.SGD(model.parameters())
 
 

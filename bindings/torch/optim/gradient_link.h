@@ -50,13 +50,16 @@ class GradientLink : public std::enable_shared_from_this<GradientLink> {
   void renew_hooks();
   std::function<void()> after_backward;
 
+  // For a backward call that may reach none of the parameters. It needs the lock.
+  void watch_backward();
+
   // For LeafHook and GradWatch.
   bool take(int index, const at::Tensor& gradient, double factor);
   void before_read(int index);
 
-  // What a placeholder can do. `factor` and the norm, of order 2 or infinity, are float64 scalars.
+  // What a placeholder can do. `factor` and the norm are float64 scalars.
   at::Tensor values(int index);
-  at::Tensor norm(int index, bool is_largest);
+  at::Tensor norm(int index, double order);
   void scale(int index, const at::Tensor& factor, bool is_number);
   void zero(int index);
   // Makes `values` the ranks' mean, if the program may have made them differ.
@@ -88,7 +91,6 @@ class GradientLink : public std::enable_shared_from_this<GradientLink> {
   [[nodiscard]] bool fits(int index) const;
   [[nodiscard]] bool is_deferring() const { return sync_ != Sync::always && is_sending_costly_; }
   void hook(int index);
-  void watch_backward();
   void call_after_backward(void (GradientLink::*method)());
   void backward_ended();
   void drain();
@@ -104,6 +106,7 @@ class GradientLink : public std::enable_shared_from_this<GradientLink> {
   bool average_edits(GiveUp give_up);
   void refresh_values(bool only_differing);
   void require_whole_gradient() const;
+  at::Tensor norm_of_mean(int index, double order);
   void check_guesses();
   std::function<at::Tensor()> promise(int index);
 
@@ -120,7 +123,7 @@ class GradientLink : public std::enable_shared_from_this<GradientLink> {
   bool has_synced_too_early_ = false;  // The last backward call was reduced inside no_sync.
   bool has_deferred_ = false;
   // Norms of this rank's own values, which were given out because the other ranks did not come.
-  std::vector<std::tuple<int, bool, at::Tensor>> guesses_;
+  std::vector<std::tuple<int, double, at::Tensor>> guesses_;
 };
 
 // All of a placeholder's gradient, fetched if need be.

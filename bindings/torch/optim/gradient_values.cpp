@@ -19,6 +19,10 @@ bool is_in_backward() {
   return torch::autograd::get_current_graph_task_id() != -1;
 }
 
+at::Tensor norm_of(const at::Tensor& values, double order) {
+  return at::linalg_vector_norm(values.to_dense(), order, std::nullopt, false, at::kDouble);
+}
+
 bool is_shared(const at::Tensor& values) {
   return values.use_count() > 1 || !values.has_storage() || values.storage().use_count() > 1;
 }
@@ -226,17 +230,14 @@ void GradientLink::average(int index) {
 
 // Values that may differ are averaged first, since the norm may be for clipping. But it may also be
 // for one rank's log, and then the other ranks do not come.
-at::Tensor GradientLink::norm(int index, bool is_largest) {
+at::Tensor GradientLink::norm(int index, double order) {
   const auto lock = enter();
   require_whole_gradient();
   const auto cell = parameters_[index].cell;
-  const auto own_norm = [&] {
-    return at::linalg_vector_norm(cell->values.to_dense(), is_largest ? INFINITY : 2, std::nullopt,
-                                  false, at::kDouble);
-  };
+  const auto own_norm = [&] { return norm_of(cell->values, order); };
   cell->find_edit();
   if (cell->may_differ && !average_edits(GiveUp::on_stall)) {
-    return std::get<2>(guesses_.emplace_back(index, is_largest, own_norm())).clone();
+    return std::get<2>(guesses_.emplace_back(index, order, own_norm())).clone();
   }
   if (cell->is_edited) return own_norm();
   if (has_deferred_) {
@@ -244,12 +245,17 @@ at::Tensor GradientLink::norm(int index, bool is_largest) {
     deliver_deferred();
   }
   if (cell->link.expired()) return own_norm();
-  return tensors_->norm(index, is_largest, reducer().await_gradient(index));
+  return norm_of_mean(index, order);
+}
+
+at::Tensor GradientLink::norm_of_mean(int index, double order) {
+  if (order != 2 && order != INFINITY) return norm_of(promise(index)(), order);
+  return tensors_->norm(index, order != 2, reducer().await_gradient(index));
 }
 
 void GradientLink::check_guesses() {
-  for (const auto& [index, is_largest, guess] : std::exchange(guesses_, {})) {
-    const auto norm = tensors_->norm(index, is_largest, reducer().await_gradient(index));
+  for (const auto& [index, order, guess] : std::exchange(guesses_, {})) {
+    const at::Tensor norm = norm_of_mean(index, order);
     TORCH_CHECK(norm.allclose(guess, 1e-5, 0, true),
                 "shoal: a gradient that was assigned or edited differs between the ranks, and the "
                 "others came too late for its norm to be that of their mean. Call dist.barrier() "

@@ -192,6 +192,13 @@ void define_methods(py::module_& module) {
            [](Self& self, GradientLink::Sync sync) {
              return call_natively([&] { return self.link().set_sync(sync); });
            })
+      .def("watch_backward",
+           [](Self& self) {
+             call_natively([&] {
+               const auto lock = self.link().enter();
+               self.link().watch_backward();
+             });
+           })
       .def("renew_hooks", [](Self& self) { call_natively([&] { self.link().renew_hooks(); }); })
       .def("call_after_backward",
            [](Self& self, std::function<void()> call) {
@@ -261,9 +268,9 @@ void define_placeholders(py::module_& parent) {
     if (!is_like && parameter.defined() && cell_of(parameter.mutable_grad()) == cell)
       parameter.mutable_grad() = values;
   });
-  module.def("norm", [](Tensor self, bool is_largest) {
+  module.def("norm", [](Tensor self, double order) {
     return on_gradient(
-        self, [&](GradientLink& link, int index) { return link.norm(index, is_largest); },
+        self, [&](GradientLink& link, int index) { return link.norm(index, order); },
         [](Tensor) { return at::Tensor(); });
   });
   module.def("scale", [](Tensor self, Tensor factor, bool is_number) {

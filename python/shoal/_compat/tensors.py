@@ -48,7 +48,7 @@ def backward_call() -> int:
 
 
 def call_after_backward(function: Callable[[], object]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(function)
+    torch.autograd.Variable._execution_engine.queue_callback(function)  # type: ignore[arg-type]
 
 
 def is_mutating(operator: Any) -> bool:

@@ -34,12 +34,12 @@ def following(parameters: list[torch.Tensor]) -> Iterator[None]:
             suspects[storage_address(parameter)].append(parameter)
     moves = _plan(suspects) if suspects else []
     yield
-    for alias, parameter, offset in moves:
-        if parameter is None or offset % alias.element_size():
+    for alias, home, offset in moves:
+        if home is None or offset % alias.element_size():
             forbid_access(alias, _LEFT_BEHIND)
         else:
             place = offset // alias.element_size(), alias.shape, alias.stride()
-            alias.data = alias.new_empty(0).set_(parameter.untyped_storage(), *place)
+            alias.data = alias.new_empty(0).set_(home.untyped_storage(), *place)
 
 
 def _plan(

@@ -45,7 +45,7 @@ class Averager:
         # Each gradient, and its version, as the last round left it.
         self._averaged: dict[torch.Tensor, tuple[weakref.ref[torch.Tensor], int]] = {}
         self._queued_call = self._averaged_call = -1
-        self._any_settles = False
+        self._any_settles = 0
         weakref.finalize(self, _remove, self._hooks)
         _averagers[self] = None
 

@@ -129,7 +129,7 @@ class ShardedOptimizer(SteppingOptimizer):
     def _names_of(self, index: int) -> list[str]:
         return self._state_names(self.param_groups[self._groups[index]])
 
-    @property  # type: ignore[override]
+    @property
     def state(self) -> Any:
         """In torch's format. Any rank may read it, and all must edit it alike."""
         return self._state

@@ -24,7 +24,7 @@ def for_hosts(group: dist.ProcessGroup | None) -> Any:
 
 def native_ranks(hosts: Any, group: dist.ProcessGroup | None) -> Any:
     """`hosts` is what `for_hosts` has made of `group`."""
-    return native.OptimizerRanks(hosts, duration(group and timeout_of(group)))
+    return native.OptimizerRanks(hosts, duration(timeout_of(group) if group else None))
 
 
 def for_devices(group: dist.ProcessGroup | None, device: torch.device) -> Any:

@@ -40,7 +40,7 @@ class ShardedGradient(torch.Tensor):
     __dlpack__ = _on_values("__dlpack__")
     __format__ = _on_values("__format__")
     __reduce_ex__ = _on_values("__reduce_ex__")
-    __repr__ = _on_values("__repr__")
+    __repr__ = _on_values("__repr__")  # type: ignore[assignment]
     data_ptr = _on_values("data_ptr")
     numpy = _on_values("numpy")
     tolist = _on_values("tolist")
@@ -91,11 +91,10 @@ def _without_values(operator: Any, self: Any, /, *rest: Any, **kwargs: Any) -> t
         _gradient.scale(self, 1 / factor if operator is aten.div_ else factor, is_number)
         return self
     if operator is aten.linalg_vector_norm and len(rest) <= 1:
-        order = rest[0] if rest else 2
-        norm = _gradient.norm(self, order == math.inf) if order in (2, math.inf) else None
+        norm = _gradient.norm(self, rest[0] if rest else 2)
         if norm is not None:
             return norm.to(kwargs.get("dtype") or self.dtype)  # type: ignore[no-any-return]
-    if operator in (aten.linalg_vector_norm, *_CLAMPS):
+    if operator in _CLAMPS:
         _gradient.average(self)
     return None
 
@@ -128,7 +127,7 @@ def _unscale(gradients: list[torch.Tensor], found: torch.Tensor, inverse: torch.
 
 
 def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    return _gradient.values(tensor) if isinstance(tensor, ShardedGradient) else tensor  # type: ignore[no-any-return]
+    return _gradient.values(tensor) if isinstance(tensor, ShardedGradient) else tensor
 
 
 def _is_number(value: object) -> bool:
