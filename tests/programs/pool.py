@@ -9,6 +9,7 @@ import signal
 import tempfile
 import threading
 import traceback
+import warnings
 from contextlib import nullcontext, suppress
 from multiprocessing import connection
 from pathlib import Path
@@ -113,6 +114,7 @@ def _serve(rank, size, pipes, layout, script, fault):
         simulator.start()
     init_group(rank, size, backend=layout.backend)
     logging.getLogger("shoal").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "shoal: the loss was not scaled")  # After a hand-over.
     pipe.send(os.getpid())
     with fault():
         for count in range(2**62):

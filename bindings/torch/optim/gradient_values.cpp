@@ -19,6 +19,10 @@ bool is_in_backward() {
   return torch::autograd::get_current_graph_task_id() != -1;
 }
 
+at::Tensor norm_of(const at::Tensor& values, double order) {
+  return at::linalg_vector_norm(values.to_dense(), order, std::nullopt, false, at::kDouble);
+}
+
 bool is_shared(const at::Tensor& values) {
   return values.use_count() > 1 || !values.has_storage() || values.storage().use_count() > 1;
 }
@@ -28,7 +32,9 @@ bool is_shared(const at::Tensor& values) {
 at::Tensor values_of(GradientCell& cell) {
   if (const auto link = cell.link.lock()) return link->values(cell.index);
   if (!cell.values.defined()) {
-    TORCH_CHECK(cell.fetch, "shoal: this .grad was lost with its optimizer, which had failed");
+    TORCH_CHECK(
+        cell.fetch,
+        "shoal: this .grad was lost with its optimizer, which had failed. Call zero_grad().");
     cell.values = cell.fetch();
     cell.fetch = nullptr;
   }
@@ -60,9 +66,11 @@ void GradientLink::hide(int index) {
   parameter.is_undecided = false;
 }
 
-// If the others cannot come, the answer is this rank's own.
+// If the others cannot come, the answer is this rank's own. While gradients are held back, theirs
+// cannot be known, and clipping must not pass over a parameter that they have used.
 void GradientLink::decide(int index) {
-  const bool is_known = !has_deferred_ && reducer().finish_passes(GiveUp::on_deadlock);
+  if (has_deferred_) return;
+  const bool is_known = reducer().finish_passes(GiveUp::on_deadlock);
   const bool exists = is_known && core_.shards().gradients().exists(index) &&
                       reducer().pending_edit(index).kind != GradientEdit::Kind::discard;
   exists ? show(index, false) : hide(index);
@@ -222,17 +230,14 @@ void GradientLink::average(int index) {
 
 // Values that may differ are averaged first, since the norm may be for clipping. But it may also be
 // for one rank's log, and then the other ranks do not come.
-at::Tensor GradientLink::norm(int index, bool is_largest) {
+at::Tensor GradientLink::norm(int index, double order) {
   const auto lock = enter();
   require_whole_gradient();
   const auto cell = parameters_[index].cell;
-  const auto own_norm = [&] {
-    return at::linalg_vector_norm(cell->values.to_dense(), is_largest ? INFINITY : 2, std::nullopt,
-                                  false, at::kDouble);
-  };
+  const auto own_norm = [&] { return norm_of(cell->values, order); };
   cell->find_edit();
   if (cell->may_differ && !average_edits(GiveUp::on_stall)) {
-    return std::get<2>(guesses_.emplace_back(index, is_largest, own_norm())).clone();
+    return std::get<2>(guesses_.emplace_back(index, order, own_norm())).clone();
   }
   if (cell->is_edited) return own_norm();
   if (has_deferred_) {
@@ -240,12 +245,17 @@ at::Tensor GradientLink::norm(int index, bool is_largest) {
     deliver_deferred();
   }
   if (cell->link.expired()) return own_norm();
-  return tensors_->norm(index, is_largest, reducer().await_gradient(index));
+  return norm_of_mean(index, order);
+}
+
+at::Tensor GradientLink::norm_of_mean(int index, double order) {
+  if (order != 2 && order != INFINITY) return norm_of(promise(index)(), order);
+  return tensors_->norm(index, order != 2, reducer().await_gradient(index));
 }
 
 void GradientLink::check_guesses() {
-  for (const auto& [index, is_largest, guess] : std::exchange(guesses_, {})) {
-    const auto norm = tensors_->norm(index, is_largest, reducer().await_gradient(index));
+  for (const auto& [index, order, guess] : std::exchange(guesses_, {})) {
+    const at::Tensor norm = norm_of_mean(index, order);
     TORCH_CHECK(norm.allclose(guess, 1e-5, 0, true),
                 "shoal: a gradient that was assigned or edited differs between the ranks, and the "
                 "others came too late for its norm to be that of their mean. Call dist.barrier() "
@@ -299,18 +309,15 @@ void GradientLink::release(int index) {
 // The ranks drop their optimizers at different moments, so this must not wait for long.
 void GradientLink::retire() {
   const auto lock = enter();
-  bool is_reduced = false;
   try {
-    is_reduced = reducer().finish_passes(GiveUp::on_stall);
+    if (!reducer().finish_passes(GiveUp::on_stall)) return;
+    for (const int index : indices()) {
+      Parameter& parameter = parameters_[index];
+      if (!parameter.is_linked() || !parameter.is_shown) continue;
+      if (parameter.is_undecided && parameter.grad().is_same(parameter.placeholder)) decide(index);
+      if (is_held(parameter.placeholder, 1)) parameter.cell->fetch = promise(index);
+    }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a read says that it is lost
-  }
-  for (const int index : indices()) {
-    Parameter& parameter = parameters_[index];
-    if (!parameter.is_linked() || !parameter.is_shown) continue;
-    const bool is_shown = parameter.grad().is_same(parameter.placeholder);
-    if (is_shown && !is_reduced) hide(index);
-    if (is_shown && parameter.is_undecided) decide(index);
-    if (is_reduced && is_held(parameter.placeholder, 1)) parameter.cell->fetch = promise(index);
   }
 }
 

@@ -34,12 +34,12 @@ def following(parameters: list[torch.Tensor]) -> Iterator[None]:
             suspects[storage_address(parameter)].append(parameter)
     moves = _plan(suspects) if suspects else []
     yield
-    for alias, parameter, offset in moves:
-        if parameter is None or offset % alias.element_size():
+    for alias, home, offset in moves:
+        if home is None or offset % alias.element_size():
             forbid_access(alias, _LEFT_BEHIND)
         else:
             place = offset // alias.element_size(), alias.shape, alias.stride()
-            alias.data = alias.new_empty(0).set_(parameter.untyped_storage(), *place)
+            alias.data = alias.new_empty(0).set_(home.untyped_storage(), *place)
 
 
 def _plan(
@@ -53,7 +53,7 @@ def _plan(
             sharers = suspects.get(storage_address(alias), []) if alias.numel() else []
         except RuntimeError:  # It has no plain memory.
             continue
-        if not sharers or any(alias is parameter for parameter in sharers):
+        if not sharers or id(alias) in map(id, sharers):
             continue
         if sharers[0].nbytes == sharers[0].untyped_storage().nbytes():
             _refuse_export(alias, sharers[0], tensors)
@@ -77,7 +77,7 @@ def _refuse_export(alias: torch.Tensor, parameter: torch.Tensor, ours: object) -
         return
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_globals is not globals() and any(it is alias for it in frame.f_locals.values()):
+        if frame.f_globals is not globals() and id(alias) in map(id, frame.f_locals.values()):
             return
     raise ValueError(
         f"shoal: a NumPy array shares the memory of {describe(parameter)}, and could not follow it "
