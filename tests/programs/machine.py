@@ -7,7 +7,6 @@ import sys
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
-
 from programs.model import COUNT
 from programs.program import Program, Setup
 from programs.script import EDITS, KEEPS, READS, RULES, WEIGHT_EDITS
@@ -225,7 +224,9 @@ class OptimizerPrograms(Programs):
     def assign(self, seed, chosen):
         self.add("assign", seed, chosen)
 
-    @rule(seed=seeds, chosen=subsets, then=one_of("step", "backward", "norm", "value"), order=orders)
+    @rule(
+        seed=seeds, chosen=subsets, then=one_of("step", "backward", "norm", "value"), order=orders
+    )
     def assign_differing(self, seed, chosen, then, order):
         """Until something averages them, each rank would read its own."""
         own = sum(1 << i for i, role in enumerate(self.setup.roles) if role in "tf")

@@ -3,9 +3,8 @@
 import contextlib
 
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-
 from programs.reference import Replica
+from torch.nn.parallel import DistributedDataParallel
 
 
 class OnDdp(Replica):

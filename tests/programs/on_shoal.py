@@ -5,9 +5,9 @@ import os
 
 import torch
 import torch.distributed as dist
+from programs.script import Script, make
 
 import shoal
-from programs.script import Script, make
 
 
 class OnOptimizer(Script):

@@ -17,10 +17,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from accelerator import simulator
-from ranks import init_group, run_ranks
-
 from programs.on_shoal import OnEngine, OnOptimizer
 from programs.reference import emulate
+from ranks import init_group, run_ranks
 
 _TIMEOUT = 20
 _TOLERANCES = {"float64": 1e-8, "float32": 2e-4, "bfloat16": 0.08}

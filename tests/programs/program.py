@@ -39,6 +39,8 @@ class Setup(NamedTuple):
     max_grad_norm: float | None = None
     loss_scale: float | str | None = None
     accumulation: int = 1
+    # Under FSDP2, this puts every block into each rank's backward call, whatever it leaves out.
+    input_requires_grad: bool = True
 
 
 class Program(NamedTuple):

@@ -7,9 +7,8 @@ import contextlib
 import copy
 
 import torch
-from torch.nn.utils import clip_grad_norm_
-
 from programs.script import Script, make
+from torch.nn.utils import clip_grad_norm_
 
 
 class Replica(Script):

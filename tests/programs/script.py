@@ -8,10 +8,9 @@ import math
 from collections import defaultdict
 
 import torch
+from programs.model import COUNT, Model, noise
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
-
-from programs.model import COUNT, Model, noise
 
 # A large eps keeps Adam from magnifying the rounding errors of gradients near zero.
 RULES = {
@@ -133,8 +132,7 @@ class Script:
         # DDP hangs if a rank has no gradient at all.
         used[0] |= not any(p.requires_grad and used[i] for i, p in enumerate(self.parameters))
         batch = noise((4, 3), seed, self.rank).to(self.device, self.model.wide)
-        if self.layout.splits_weights:
-            # FSDP2 needs the same blocks in every rank's backward call, whatever each leaves out.
+        if self.layout.splits_weights and self.setup.input_requires_grad:
             batch = batch.clone().requires_grad_()
         factor = math.inf if "overflow" in how and self.rank == seed % self.layout.size else 1
 

@@ -3,7 +3,6 @@
 from unittest import mock
 
 import pytest
-
 from programs.pool import Pool
 from programs.program import Layout
 from programs.test_programs import explore

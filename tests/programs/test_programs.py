@@ -6,7 +6,6 @@ import shlex
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
-
 from programs.machine import EnginePrograms, OptimizerPrograms
 from programs.on_ddp import OnDdp
 from programs.pool import Pool

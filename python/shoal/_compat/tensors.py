@@ -42,6 +42,11 @@ def forbid_access(tensor: torch.Tensor, message: str) -> None:
     torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
 
 
+def is_held_natively(tensor: torch.Tensor) -> bool:
+    """Whether torch itself refers to it, as to the base of a view or an input that a graph saved."""
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined, unused-ignore]
+
+
 def backward_call() -> int:
     """Numbers the backward call under way."""
     return torch._C._current_graph_task_id()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
-from shoal._compat.tensors import forbid_access
+from shoal._compat.tensors import forbid_access, is_held_natively
 from shoal._native import native
 from shoal.optim._living import living
 from shoal.optim._parameters import describe, storage_address
@@ -73,7 +73,7 @@ def _plan(
 
 def _refuse_export(alias: torch.Tensor, parameter: torch.Tensor, ours: object) -> None:
     """NumPy keeps a tensor that nothing else refers to, and the address of its memory."""
-    if any(it is not ours for it in gc.get_referrers(alias)):
+    if is_held_natively(alias) or any(it is not ours for it in gc.get_referrers(alias)):
         return
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
