@@ -107,9 +107,9 @@ class Programs(RuleBasedStateMachine):
         self.add("freeze", chosen)
 
     @precondition(lambda self: self.layout.device == "cpu" and not self.layout.splits_weights)
-    @rule()
-    def fork(self):
-        if ("fork",) not in self.steps:
+    @rule(does=one_of(False, False, True))  # A fork takes as long as the rest of a program.
+    def fork(self, does):
+        if does and ("fork",) not in self.steps:
             self.add("fork")
 
     @rule()

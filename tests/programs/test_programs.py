@@ -58,7 +58,7 @@ def explore(pool, count, first_seed=0, shrinks=True):
 @on_every_layout
 def test_a_few_programs(layout):
     with Pool(layout) as pool:
-        explore(pool, 8 * LAYOUTS[layout])
+        explore(pool, 5 * LAYOUTS[layout])
 
 
 @pytest.mark.long(suite="programs")

@@ -43,7 +43,7 @@ def forbid_access(tensor: torch.Tensor, message: str) -> None:
 
 
 def is_held_natively(tensor: torch.Tensor) -> bool:
-    """Whether torch itself refers to it, as to the base of a view or an input that a graph saved."""
+    """Whether torch itself refers to it, as it does to the base of a view."""
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined, unused-ignore]
 
 
