@@ -45,6 +45,17 @@ def test_a_rank_with_a_view_of_a_gradient_uses_no_parameter_outside_the_optimize
     )
 
 
+@pytest.mark.parametrize("stage", [0, 2])
+def test_an_engine_clips_when_a_rank_has_used_only_a_parameter_outside_the_optimizer(stage):
+    assert_agrees(
+        Layout(2, stage=stage),
+        Setup(roles="ttttl"),
+        ("backward", 0, (0b01111, 0)),
+        ("clip_norm", 1.0, 2),
+        ("read_state", 1),
+    )
+
+
 def test_an_optimizer_that_has_been_replaced_does_not_average():
     assert_agrees(
         Layout(2),

@@ -21,6 +21,7 @@ from shoal.engine._rewind import Snapshot, can_rewind, has_state
 from shoal.engine._scripts_optimizer import redirect
 from shoal.engine._setup import Setup
 from shoal.engine._window import Update, Window, steps_taken
+from shoal.optim import ShardedOptimizer
 
 _SAVED_COUNTERS = ("global_steps", "global_samples")
 
@@ -110,12 +111,21 @@ class Engine(nn.Module):
         syncing = optimizer._accumulating() if defers else contextlib.nullcontext()
         Window.is_in_backward = True
         try:
-            with self._progress.timing("backward"), syncing:
+            with self._progress.timing("backward"), syncing, self._taking_part(loss):
                 optimizer.backward(loss, retain_graph=retain_graph)
         finally:
             Window.is_in_backward = False
         gradients.hold(has_reduced=syncs)
         return loss
+
+    def _taking_part(self, loss: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+        """A rank whose loss reaches only parameters outside the optimizer must reduce too."""
+        optimizer = self._optimizer
+        is_linked = isinstance(optimizer, ShardedOptimizer) and not self._setup.is_split
+        if not (is_linked and self.world_size > 1 and self._setup.others and loss.requires_grad):
+            return contextlib.nullcontext()
+        watch = optimizer._native.watch_backward
+        return loss.register_hook(lambda _: watch())  # type: ignore[no-any-return, no-untyped-call]
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-batch. At a boundary it updates, clears gradients and steps the schedule."""
