@@ -195,7 +195,10 @@ class Script:
         self.barrier()
 
     def clip_norm(self, most, order, foreach=None):
-        self.note("norm", clip_grad_norm_(self.clipped(), most, float(order), foreach=foreach))
+        clipped = self.clipped()
+        if self.layout.splits_weights and order == "inf":  # Torch refuses it for an empty shard.
+            clipped = [parameter for parameter in clipped if len(parameter) >= self.layout.size]
+        self.note("norm", clip_grad_norm_(clipped, most, float(order), foreach=foreach))
 
     def clip_value(self, most):
         if any(parameter.grad is not None for parameter in self.clipped()):

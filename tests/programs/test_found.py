@@ -56,6 +56,15 @@ def test_an_engine_clips_when_a_rank_has_used_only_a_parameter_outside_the_optim
     )
 
 
+@pytest.mark.parametrize("layout", [Layout(1), Layout(2, "0,1", stage=3)], ids=lambda it: it.name)
+@pytest.mark.parametrize("change", [("load",), ("load_state",), ("edit_state", "clear", ALL)])
+def test_a_state_entry_that_has_been_replaced_keeps_its_values(layout, change):
+    train = [("backward", 0), ("step",)]
+    saves = [("save",), ("save_state",)]
+    holds = ("read_state", None, True)
+    assert_agrees(layout, Setup("adam"), *train, *saves, *train, holds, change, ("backward", 1))
+
+
 def test_an_optimizer_that_has_been_replaced_does_not_average():
     assert_agrees(
         Layout(2),

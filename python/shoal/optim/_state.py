@@ -1,6 +1,7 @@
 """`optimizer.state`, in torch's format, over state that is sharded."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -109,6 +110,8 @@ class LiveState(MutableMapping[Any, Entry]):
         self._open: dict[Any, Entry | None] = {}  # None for one that has been deleted.
         self._as_read: dict[torch.Tensor, bytes] = {}
         self._extras: dict[torch.Tensor, Entry] = {}  # The program's own keys.
+        # The tensors that have been given out, and that are the state's own memory.
+        self._views: dict[torch.Tensor, list[weakref.ref[torch.Tensor]]] = {}
 
     def __contains__(self, key: object) -> bool:
         if key in self._open:
@@ -173,9 +176,27 @@ class LiveState(MutableMapping[Any, Entry]):
         if not has_moments:
             return {}
         entry = {"step": torch.tensor(float(steps), device="cpu")} if self._shows_steps else {}
-        return entry | {
-            it: self.whole.read(index, parameter, it) for it in self.whole.names_of(index)
-        }
+        views = [view for view in self._views.get(parameter, ()) if view() is not None]
+        for name in self.whole.names_of(index):
+            entry[name] = self.whole.read(index, parameter, name)
+            if self.whole.is_view(parameter, name):
+                views.append(weakref.ref(entry[name]))
+        self._views[parameter] = views
+        return entry
+
+    @torch.no_grad()
+    def _leave_behind(self, parameter: torch.Tensor, entry: Entry) -> None:
+        """Views that `entry` no longer has keep their values, as torch's old tensors would."""
+        tensors = (it for it in entry.values() if isinstance(it, torch.Tensor))
+        staying = {local_part(tensor).data_ptr() for tensor in tensors}
+        for reference in self._views.pop(parameter, ()):
+            if (view := reference()) is None:
+                continue
+            local = local_part(view)
+            if local.data_ptr() in staying:
+                self._views.setdefault(parameter, []).append(reference)
+            else:
+                local.data = local.clone()
 
     def _own_keys(self, parameter: torch.Tensor) -> list[str]:
         return ["step"] * self._shows_steps + self.whole.names_of(self._numbers[parameter])
@@ -202,6 +223,8 @@ class LiveState(MutableMapping[Any, Entry]):
         self.whole.native.agree_on_state(xxhash.xxh3_64_intdigest(facts))
         for key in edited:
             self.whole.check(self._numbers[key], key, self._open[key] or {})
+        for key in edited:
+            self._leave_behind(key, self._open[key] or {})
         for key in edited:
             self.whole.write(self._numbers[key], key, self._open[key] or {})
             self._as_read[key] = digests[key]
@@ -249,6 +272,8 @@ class LiveState(MutableMapping[Any, Entry]):
 
     def forget(self) -> None:
         """For when the shards have been replaced, which in torch leaves the old entries behind."""
+        for parameter in list(self._views):
+            self._leave_behind(parameter, {})
         self._open.clear()
         self._as_read.clear()
         self._extras.clear()
