@@ -125,7 +125,7 @@ class Engine(nn.Module):
         if not (is_linked and self.world_size > 1 and self._setup.others and loss.requires_grad):
             return contextlib.nullcontext()
         watch = optimizer._native.watch_backward
-        return loss.register_hook(lambda _: watch())  # type: ignore[no-any-return, no-untyped-call]
+        return loss.register_hook(lambda _: watch())  # type: ignore[no-any-return]
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Ends a micro-batch. At a boundary it updates, clears gradients and steps the schedule."""

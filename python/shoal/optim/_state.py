@@ -272,9 +272,9 @@ class LiveState(MutableMapping[Any, Entry]):
 
     def forget(self) -> None:
         """For when the shards have been replaced, which in torch leaves the old entries behind."""
+        self._open.clear()
         for parameter in list(self._views):
             self._leave_behind(parameter, {})
-        self._open.clear()
         self._as_read.clear()
         self._extras.clear()
 
