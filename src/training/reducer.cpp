@@ -48,8 +48,8 @@ Reducer::~Reducer() {
   pool_.stop();
 }
 
-void Reducer::deliver(LocalGradient gradient, double factor) {
-  std::unique_lock lock(mutex_);
+// Needs the lock.
+Reducer::Pass& Reducer::open_pass(double factor) {
   if (failure_) std::rethrow_exception(failure_);
   if (!passes_.empty() && passes_.back().factor != factor) close_pass();
   if (passes_.empty() || passes_.back().has_ended) {
@@ -62,8 +62,17 @@ void Reducer::deliver(LocalGradient gradient, double factor) {
     changed_.notify_all();
     if (!std::exchange(is_working_, true)) pool_.post([this] { work(); });
   }
+  return passes_.back();
+}
 
-  Pass& pass = passes_.back();
+void Reducer::deliver_nothing() {
+  const std::lock_guard lock(mutex_);
+  open_pass(1);
+}
+
+void Reducer::deliver(LocalGradient gradient, double factor) {
+  std::unique_lock lock(mutex_);
+  Pass& pass = open_pass(factor);
   pass.given[gradient.parameter] = 1;
   const int bucket = plan_.parameters()[gradient.parameter].bucket;
   const std::vector<int>& members = plan_.buckets()[bucket].members;

@@ -60,6 +60,8 @@ class Reducer {
 
   // Adds a gradient to the open pass, or opens one. `factor` holds for the whole pass.
   void deliver(LocalGradient gradient, double factor);
+  // Opens a pass for a backward call that has no gradient here, but may have on other ranks.
+  void deliver_nothing();
   void end_pass();
   // Pauses until the passes that have ended are reduced. Other reducers' must have ended too.
   void drain();
@@ -133,6 +135,7 @@ class Reducer {
   template <class Ready>
   void await_backward(std::unique_lock<std::mutex>& lock, const Ready& ready);
 
+  Pass& open_pass(double factor);
   bool close_pass();
   void hold_back(std::unique_lock<std::mutex>& lock);
   template <class Ready>

@@ -136,6 +136,8 @@ def test_a_parameter_without_steps_has_no_saved_state(saved_on_three):
 def test_each_rank_gets_its_own_buffers_and_extra_state_back(rank, size, tmp_path):
     model, optimizer = trained()
     model.counting.calls += rank
+    model.norm.running_mean += rank
+    model.norm.running_var += rank
     shoal.save_checkpoint(tmp_path, model, optimizer)
     first, second = read_index(tmp_path)["own"]
     assert not first

@@ -18,10 +18,14 @@ ELASTIC = "torch.distributed.elastic"
 ATTRIBUTES = {
     "signal": "_signal",
     "_signal": "getsignal",
-    "torch": """_C _foreach_copy_ _foreach_norm _fused_adam_ _fused_adamw_ _fused_sgd_ _scaled_mm
+    "torch": """_C _foreach_copy_ _fused_adam_ _fused_adamw_ _fused_sgd_ _scaled_mm
         _has_compatible_shallow_copy_type""",
-    "torch:_C": "_disabled_torch_function_impl DisableTorchFunctionSubclass",
-    "torch:Tensor": "_make_wrapper_subclass _version",
+    "torch:_C": """_disabled_torch_function_impl DisableTorchFunctionSubclass
+        _set_storage_data_ptr_access_error_msg _current_graph_task_id""",
+    "torch:UntypedStorage": "_cdata",
+    "torch.autograd:Variable": "_execution_engine",
+    "torch.nn.modules.batchnorm": "_NormBase",
+    "torch:Tensor": "_make_wrapper_subclass _use_count _version",
     "torch:ops.aten": "_foreach_div_ _foreach_mul_ _foreach_norm _foreach_zero_ _unsafe_view",
     "torch:ops.aten.mul_.Tensor": "_schema",
     "torch.utils": "_pytree",
@@ -53,7 +57,10 @@ ATTRIBUTES = {
 
 # What the source of each of these refers to: attributes of instances, flags and keywords.
 MENTIONS = {
-    "torch.nn:Module": "_forward_hooks _forward_pre_hooks _modules",
+    "torch.nn:Module": """_buffers _forward_hooks _forward_pre_hooks _modules
+        _non_persistent_buffers_set""",
+    "torch.nn.parallel:DistributedDataParallel": "_ddp_params_and_buffers_to_ignore",
+    "torch:GradScaler": "_amp_foreach_non_finite_check_and_unscale_",
     "torch.optim:Optimizer": "_optimizer_step_post_hooks _optimizer_step_pre_hooks",
     "torch.optim.lr_scheduler:LRScheduler": "_opt_called _wrapped_by_lr_sched",
     "torch._dynamo.decorators:assume_constant_result": "_dynamo_marked_constant",
@@ -75,7 +82,7 @@ OLDER_MENTIONS = {
 }
 ALL_MENTIONS = MENTIONS | OLDER_MENTIONS
 
-TESTED_SINGLY = {"_FR_SELF_RECORDING_BACKENDS", "_amp_"}
+TESTED_SINGLY = {"_FR_SELF_RECORDING_BACKENDS"}
 
 
 @pytest.mark.parametrize("module", COMPAT)
@@ -98,13 +105,6 @@ def test_mentions(path):
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="older releases may have no such set")
 def test_the_set_of_backends_that_record_their_own_calls():
     assert isinstance(dist.distributed_c10d._FR_SELF_RECORDING_BACKENDS, set)
-
-
-def test_the_operator_that_grad_scaler_unscales_with():
-    from shoal._compat.tensors import is_grad_scalers
-
-    (name,) = set(re.findall(r"torch\.(_\w*unscale\w*)\(", inspect.getsource(torch.GradScaler)))
-    assert is_grad_scalers(getattr(torch.ops.aten, name).default)
 
 
 def test_the_function_that_the_supervisor_runs_a_module_with():

@@ -228,7 +228,7 @@ def test_what_crosses_the_network(rank, size):
         engine = start(stage, model, 2, lambda p: torch.optim.SGD(p, 0.1), zero_optimization=zero)
         first, before = weights(model)["0.weight"], shoal.stats().network.bytes_sent
         with mock.patch.object(
-            engine.optimizer, "no_sync", wraps=engine.optimizer.no_sync
+            engine.optimizer, "_accumulating", wraps=engine.optimizer._accumulating
         ) as defer:
             for turn in range(4):
                 engine.backward(

@@ -54,7 +54,7 @@ def test_a_signal_at_each_line_of_a_step(rank, size, tmp_path):
 
     def save(*_):
         record = lambda *_, **__: saved.append(summary(engine))  # noqa: E731
-        with mock.patch.object(shoal.checkpoint, "save_checkpoint", record):
+        with mock.patch("shoal.engine._checkpoints.save_on", record):
             engine.save_checkpoint(tmp_path, save_latest=False)
 
     for line in itertools.count():

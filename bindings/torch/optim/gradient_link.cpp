@@ -141,21 +141,24 @@ void GradientLink::deliver(int index, const at::Tensor& gradient, double factor)
   const bool can_keep = is_autograds_alone(gradient);
   at::Tensor flat = parameters_[index].dense_gradient(gradient);
   if (!can_keep && gradient.has_storage() && flat.is_alias_of(gradient)) flat = flat.clone();
+  pass_factor_ = factor;
   reducer().deliver(tensors_->wrap(index, std::move(flat)), factor);
 }
 
+// In the open pass, since each backward call must make one pass on every rank.
 void GradientLink::deliver_deferred() {
   if (!std::exchange(has_deferred_, false)) return;
+  const double factor = watched_tasks_.empty() ? 1 : pass_factor_.value_or(1);
   for (const int index : indices()) {
-    if (parameters_[index].deferred.defined()) {
-      deliver(index, std::exchange(parameters_[index].deferred, {}), 1);
-    }
+    at::Tensor sum = std::exchange(parameters_[index].deferred, {});
+    if (sum.defined()) deliver(index, factor == 1 ? sum : sum.div_(factor), factor);
   }
 }
 
 void GradientLink::watch_backward() {
   if (watched_tasks_.contains(torch::autograd::get_current_graph_task_id())) return;
   notice_changes();
+  if (watched_tasks_.empty()) pass_factor_.reset();
   watched_tasks_.insert(torch::autograd::get_current_graph_task_id());
   for (const int index : indices()) {
     const Parameter& parameter = parameters_[index];
@@ -186,8 +189,12 @@ void GradientLink::backward_ended() {
     }
     return;
   }
+  if (!is_deferring()) {
+    deliver_deferred();
+    const bool has_peers = core_.groups().data->size() > 1 && !core_.plan().buckets().empty();
+    if (!pass_factor_ && has_peers) reducer().deliver_nothing();
+  }
   watched_tasks_.clear();
-  if (!is_deferring()) deliver_deferred();
   reducer().end_pass();
   release_unwanted_memory();
   call_after_backward(&GradientLink::drain);

@@ -122,6 +122,7 @@ class GradientLink : public std::enable_shared_from_this<GradientLink> {
   Sync sync_ = Sync::always;
   bool has_synced_too_early_ = false;  // The last backward call was reduced inside no_sync.
   bool has_deferred_ = false;
+  std::optional<double> pass_factor_;  // Once this backward call has delivered something.
   // Norms of this rank's own values, which were given out because the other ranks did not come.
   std::vector<std::tuple<int, double, at::Tensor>> guesses_;
 };

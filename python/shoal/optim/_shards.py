@@ -42,4 +42,4 @@ def make_optimizer(
 
 
 def _update(rows: list[Any], factor: torch.Tensor, skip: torch.Tensor) -> None:
-    _passes.update(list(map(Piece._make, rows)), factor, skip)
+    _passes.update([Piece(*row) for row in rows], factor, skip)
