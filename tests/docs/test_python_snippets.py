@@ -2,9 +2,12 @@
 
 import json
 import os
+import signal
 import socket
+import sys
 from dataclasses import replace
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import exchange, on_ranks, run_ranks
@@ -114,7 +117,26 @@ def test_a_training_script(snippet):
     assert_ranks_agree(names["model"].weight.tolist())
 
 
-@on_two_nodes("python", r"shoal\.save_checkpoint")
+@on_two_nodes("python", "current_accelerator")
+def test_training_on_the_current_device(snippet):
+    names = snippet.run(shoal=shoal, torch=torch, model=(model := Model()))
+    step = stepper(model, names["optimizer"])
+    with torch.device(model.lm_head.weight.device):
+        assert_trains(model, step)
+
+
+@on_two_nodes("python", r"signal\.SIGTERM")
+def test_saving_on_a_signal(snippet):
+    shoal.init()
+    optimizer = shoal.optim.AdamW((model := Model()).parameters())
+    job = {"model": model, "optimizer": optimizer, "scheduler": None, "step": 7}
+    snippet.run(shoal=shoal, signal=signal, sys=sys, **job)
+    with pytest.raises(SystemExit):
+        signal.raise_signal(signal.SIGTERM)
+    assert shoal.load_checkpoint("run", model, optimizer) == {"step": 7}
+
+
+@on_two_nodes("python", r"shoal\.checkpoint\.exists")
 def test_checkpoints(snippet):
     from safetensors.torch import load_file
 
