@@ -139,7 +139,7 @@ bool Reducer::pause(std::unique_lock<std::mutex>& lock, Pause::Place place, Give
       stalls_at = Clock::now() + longest_stall;
     }
     if (Clock::now() > stalls_at) stalled_at_ = seen;
-    return stalled_at_ == seen;
+    return stalled_at_ == seen || (place == Pause::Place::bucket && deadlocked_at_ == seen);
   };
   while (!changed_.wait_for(lock, health_check_interval, is_over)) {
     lock.unlock();
@@ -162,7 +162,7 @@ bool Reducer::pause(std::unique_lock<std::mutex>& lock, Pause::Place place, Give
   }
   pause_.place = Pause::Place::none;
   if (failure_) std::rethrow_exception(failure_);
-  if (is_deadlocked) stalled_at_ = progress_;
+  if (is_deadlocked) deadlocked_at_ = progress_;
   return ready();
 }
 

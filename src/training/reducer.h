@@ -162,6 +162,7 @@ class Reducer {
   std::size_t waiting_bytes_ = 0;
   std::atomic<std::uint64_t> progress_ = 1;
   std::uint64_t stalled_at_ = 0;
+  std::uint64_t deadlocked_at_ = 0;
   ThreadPool pool_;
 };
 

@@ -29,7 +29,8 @@ struct Network::Open {
 template <class T, class Body>
 T Network::if_open(T otherwise, const Body& body) {
   const std::lock_guard lock(mutex_);
-  return open_ ? body(*open_) : otherwise;
+  if (open_) return body(*open_);
+  return otherwise;
 }
 
 template <class Body>

@@ -24,7 +24,6 @@ ATTRIBUTES = {
         _set_storage_data_ptr_access_error_msg _current_graph_task_id""",
     "torch:UntypedStorage": "_cdata",
     "torch.autograd:Variable": "_execution_engine",
-    "torch.nn.modules.batchnorm": "_NormBase",
     "torch:Tensor": "_make_wrapper_subclass _use_count _version",
     "torch:ops.aten": "_foreach_div_ _foreach_mul_ _foreach_norm _foreach_zero_ _unsafe_view",
     "torch:ops.aten.mul_.Tensor": "_schema",
@@ -57,8 +56,7 @@ ATTRIBUTES = {
 
 # What the source of each of these refers to: attributes of instances, flags and keywords.
 MENTIONS = {
-    "torch.nn:Module": """_buffers _forward_hooks _forward_pre_hooks _modules
-        _non_persistent_buffers_set""",
+    "torch.nn:Module": "_buffers _forward_hooks _forward_pre_hooks _modules",
     "torch.nn.parallel:DistributedDataParallel": "_ddp_params_and_buffers_to_ignore",
     "torch:GradScaler": "_amp_foreach_non_finite_check_and_unscale_",
     "torch.optim:Optimizer": "_optimizer_step_post_hooks _optimizer_step_pre_hooks",

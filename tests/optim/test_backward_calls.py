@@ -11,6 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from twins import LARGE, Twins, assert_same_bits, bag, bag_loss, network_loss, noise, weights_of
 
+import shoal.optim
+
 ALL = ("alone", *REDUCING)
 
 # Together these pass the 16 MiB that may wait to be reduced, and the last does so by itself.
@@ -363,3 +365,17 @@ def test_no_sync_sends_nothing(rank, size):
     twins.backward()
     twins.step()
     assert written() - before > LARGE
+
+
+@on("shared-2")
+def test_a_graph_through_dot_grad_is_refused(rank, size):
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimizer = shoal.optim.SGD([weight], 0.25)
+    with pytest.warns(UserWarning, match="create_graph"):
+        weight.square().sum().backward(create_graph=True)
+    for penalty in (torch.square, torch.norm):
+        with pytest.raises(RuntimeError, match="has no graph"):
+            penalty(weight.grad)
+    torch.nn.utils.clip_grad_value_([weight], 1)
+    optimizer.step()
+    assert weight.tolist() == [0.75] * 3

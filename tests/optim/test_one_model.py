@@ -1,6 +1,8 @@
 """The ranks hold one model, as under DDP: also what the optimizer is not given."""
 
 import contextlib
+import functools
+import gc
 import multiprocessing
 
 import pytest
@@ -152,3 +154,90 @@ def test_a_forked_child_keeps_its_weights(rank, size):
     for process in children:
         process.join()
         assert process.exitcode == 0
+
+
+def two_parts():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).double()
+    model[0].register_buffer("constant", torch.ones(4))
+    model.forward = lambda x, order: functools.reduce(lambda x, i: model[i](x), order, x)
+    return model
+
+
+def sample(rank, step):
+    return torch.arange(4.0).double().add(rank + 3 * step).sin()
+
+
+@on(*REDUCING)
+def test_two_optimizers_whose_parts_the_ranks_use_differently(rank, size):
+    def run(with_ddp):
+        model = wrapped = two_parts()
+        if with_ddp:
+            wrapped = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        package = torch.optim if with_ddp else shoal.optim
+        optimizers = [package.SGD(part.parameters(), 0.1) for part in model]
+        norms = []
+        for step, orders in enumerate([([0, 1], [1, 0]), ([0], [1]), ([1], [0, 1])]):
+            wrapped(sample(rank, step), orders[rank % 2]).square().sum().backward()
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+            for optimizer in optimizers:
+                optimizer.step()
+            model.zero_grad()
+        return norms, model.state_dict()
+
+    torch.testing.assert_close(run(False), run(True))
+
+
+@on("shared-2")
+def test_parameters_that_move_to_torchs_optimizer_are_still_averaged(rank, size):
+    def run(with_ddp, kept):
+        model = two_parts()
+        wrapped = nn.parallel.DistributedDataParallel(model) if with_ddp else model
+        package = torch.optim if with_ddp else shoal.optim
+        optimizers = [package.Adam(model.parameters(), 0.1)]
+        for step in range(4):
+            if step == 1:
+                optimizers = [package.Adam(part.parameters(), 0.1) for part in model[:kept]]
+                optimizers.append(torch.optim.RMSprop(model[kept:].parameters()))
+                gc.collect()
+            wrapped(sample(rank, step), [0, 1]).square().sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            model.zero_grad()
+        return model.state_dict()
+
+    for kept in (0, 1):
+        torch.testing.assert_close(run(False, kept), run(True, kept))
+
+
+@on("shared-2")
+def test_a_layer_that_joins_the_model_later_is_averaged_or_refused(rank, size):
+    def train_new_head(seed, clips):
+        model = two_parts()
+        _ours = shoal.optim.SGD(model.parameters())
+        torch.manual_seed(seed)
+        model[1] = nn.Linear(4, 4).double()
+        theirs = torch.optim.SGD(model[1].parameters(), 0.1)
+        for step in range(2):
+            model[1](sample(rank, step)).square().sum().backward()
+            if clips:
+                nn.utils.clip_grad_norm_(model[1].parameters(), 0.1)
+            theirs.step()
+        return weights_of(model)
+
+    everyones = [None] * size
+    dist.all_gather_object(everyones, train_new_head(1, clips=False))
+    assert_same_bits(everyones[rank], everyones[0])
+    for seed, clips in ((rank, False), (1, True)):
+        with pytest.raises(RuntimeError, match="would train apart"):
+            train_new_head(seed, clips)
+
+
+@on("shared-2")
+def test_every_buffer_is_shared_after_each_backward_call(rank, size):
+    model = nn.Sequential(nn.BatchNorm1d(4))
+    model.register_buffer("sum", torch.zeros(4), persistent=False)
+    _optimizer = shoal.optim.SGD(model.parameters())
+    model.sum += rank + 1
+    model(torch.full((2, 4), rank + 1.0)).sum().backward()
+    assert (model.sum.tolist(), model[0].running_mean.mul(10).round().tolist()) == ([1] * 4,) * 2

@@ -100,3 +100,14 @@ def test_sharded_weights_refuse_ranks_whose_backward_calls_reach_different_block
     setup = Setup(roles="tfttt", input_requires_grad=False)
     with pytest.raises(AssertionError, match="all ranks must run the same blocks"):
         assert_agrees(Layout(2, "0,1", stage=3), setup, ("backward", 0, (0b00101, 0b01100)))
+
+
+@on_each_route
+def test_a_new_optimizer_and_a_rank_that_uses_only_a_parameter_outside_it(layout):
+    assert_agrees(
+        layout,
+        Setup(rule="nesterov", roles="ttsft", loss_scale=64),
+        *[("backward", 0), ("step",), ("step_side",), ("save",), ("load_weights", 6)],
+        ("hand_over", "adamw", False, False),
+        ("backward", 2, (0b10011, 0b01011), True, "swapped"),
+    )

@@ -5,6 +5,9 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <atomic>
+#include <map>
+
 #include "errors.h"
 #include "optim/allocator.h"
 
@@ -35,6 +38,12 @@ bool torch_runs_hooks_without_gradient() {
   return answer;
 }
 
+std::atomic<std::uint64_t> links_made = 0;
+
+// The links whose backward call has just ended, by age. A call reaches them in any order, but the
+// ranks must wait for them in one.
+thread_local std::map<std::uint64_t, std::weak_ptr<GradientLink>> links_to_drain;
+
 }  // namespace
 
 // Tells the link, once, that an outer backward call has resumed.
@@ -58,7 +67,8 @@ GradientLink::GradientLink(training::Optimizer& core, ShardTensors* tensors, c10
       tensors_(tensors),
       device_(device),
       make_wrapper_(std::move(make_wrapper)),
-      is_sending_costly_(is_sending_costly) {}
+      is_sending_costly_(is_sending_costly),
+      number_(links_made++) {}
 
 std::unique_lock<std::recursive_mutex> GradientLink::enter() {
   TORCH_CHECK(fork_depth_ == fork_depth() || core_.plan().buckets().empty(),
@@ -119,6 +129,7 @@ bool GradientLink::take(int index, const at::Tensor& gradient, double factor) {
   watch_backward();
   notice_assignment(index);
   show(index, false);
+  has_lost_graph_ = has_lost_graph_ || gradient.requires_grad();
 
   if (is_deferring() || parameter.deferred.defined()) {
     const at::NoGradGuard no_grad;
@@ -158,7 +169,11 @@ void GradientLink::deliver_deferred() {
 void GradientLink::watch_backward() {
   if (watched_tasks_.contains(torch::autograd::get_current_graph_task_id())) return;
   notice_changes();
-  if (watched_tasks_.empty()) pass_factor_.reset();
+  if (watched_tasks_.empty()) {
+    reducer().end_pass();  // That of the edited gradients.
+    pass_factor_.reset();
+    has_lost_graph_ = false;
+  }
   watched_tasks_.insert(torch::autograd::get_current_graph_task_id());
   for (const int index : indices()) {
     const Parameter& parameter = parameters_[index];
@@ -168,13 +183,8 @@ void GradientLink::watch_backward() {
   has_synced_too_early_ =
       sync_ == Sync::no_sync && !is_deferring() && core_.groups().data->size() > 1;
   guesses_.clear();
-  call_after_backward(&GradientLink::backward_ended);
-}
-
-// After all that have been asked for so far.
-void GradientLink::call_after_backward(void (GradientLink::*method)()) {
-  torch::autograd::Engine::get_default_engine().queue_callback([owner = weak_from_this(), method] {
-    if (const auto link = owner.lock()) translating_errors([&] { (*link.*method)(); });
+  torch::autograd::Engine::get_default_engine().queue_callback([owner = weak_from_this()] {
+    if (const auto link = owner.lock()) translating_errors([&] { link->backward_ended(); });
   });
 }
 
@@ -197,7 +207,13 @@ void GradientLink::backward_ended() {
   watched_tasks_.clear();
   reducer().end_pass();
   release_unwanted_memory();
-  call_after_backward(&GradientLink::drain);
+  links_to_drain[number_] = weak_from_this();
+  // It runs after all the callbacks that have been asked for so far.
+  torch::autograd::Engine::get_default_engine().queue_callback([] {
+    for (const auto& [number, owner] : std::exchange(links_to_drain, {})) {
+      if (const auto link = owner.lock()) translating_errors([&] { link->drain(); });
+    }
+  });
 }
 
 void GradientLink::drain() {
@@ -215,7 +231,7 @@ void GradientLink::flush() {
   watched_tasks_.clear();
   notice_changes();
   deliver_deferred();
-  has_synced_too_early_ = false;
+  has_synced_too_early_ = has_lost_graph_ = false;
   guesses_.clear();
 }
 

@@ -91,7 +91,6 @@ class GradientLink : public std::enable_shared_from_this<GradientLink> {
   [[nodiscard]] bool fits(int index) const;
   [[nodiscard]] bool is_deferring() const { return sync_ != Sync::always && is_sending_costly_; }
   void hook(int index);
-  void call_after_backward(void (GradientLink::*method)());
   void backward_ended();
   void drain();
   void deliver(int index, const at::Tensor& gradient, double factor);
@@ -115,12 +114,14 @@ class GradientLink : public std::enable_shared_from_this<GradientLink> {
   c10::Device device_;
   MakeWrapper make_wrapper_;
   bool is_sending_costly_;
+  std::uint64_t number_;
   std::uint64_t fork_depth_ = fork_depth();
   std::recursive_mutex mutex_;
   std::vector<Parameter> parameters_;
   std::set<int> watched_tasks_;
   Sync sync_ = Sync::always;
   bool has_synced_too_early_ = false;  // The last backward call was reduced inside no_sync.
+  bool has_lost_graph_ = false;        // The last backward call had create_graph.
   bool has_deferred_ = false;
   std::optional<double> pass_factor_;  // Once this backward call has delivered something.
   // Norms of this rank's own values, which were given out because the other ranks did not come.

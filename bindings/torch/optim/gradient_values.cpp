@@ -195,6 +195,10 @@ void GradientLink::require_whole_gradient() const {
   TORCH_CHECK(!is_in_backward(),
               "shoal: a sharded gradient is not known until backward has ended. To see or change "
               "a rank's own values during backward, use parameter.register_hook().");
+  TORCH_CHECK(!has_lost_graph_ || !at::GradMode::is_enabled(),
+              "shoal: a sharded .grad has no graph, even after backward(create_graph=True). To "
+              "differentiate a gradient, get it from torch.autograd.grad(). To read it, use "
+              "torch.no_grad().");
 }
 
 at::Tensor GradientLink::values(int index) {

@@ -26,19 +26,9 @@ def ignored_by_ddp(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
-def persistent_buffers(module: nn.Module) -> list[str]:
-    """Of the module itself, the names of those in its state_dict."""
-    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
-
-
 def buffer_names(module: nn.Module) -> list[str]:
     """Of the module itself, with those that are None for now."""
     return list(module._buffers)
-
-
-def has_running_statistics(module: nn.Module) -> bool:
-    """As BatchNorm has, which does not read them while it trains."""
-    return isinstance(module, nn.modules.batchnorm._NormBase)
 
 
 def kept_in_float32(model: object, dtype: torch.dtype) -> list[str]:

@@ -42,9 +42,10 @@ class Averager:
         owner: object = None,
         watch_backward: Callable[[], None] | None = None,
     ) -> None:
-        """It leaves a parameter alone once one of Shoal's optimizers has it, other than `owner`.
+        """It leaves a parameter alone while one of Shoal's optimizers has it, other than `owner`.
 
-        `watch_backward` is called during a backward call, and must have it end in `after_backward`.
+        `watch_backward` is called during a backward call that reaches any of the parameters, and
+        must have it end in `after_backward`.
         """
         self._watch_backward = watch_backward
         self._is_deferring = False
@@ -84,6 +85,7 @@ class Averager:
         finally:
             self._is_deferring = before
 
+    @never_compiled
     def after_backward(self) -> bool:
         """Returns False if some rank is known to have made its last backward call already."""
         call = backward_call()
@@ -111,12 +113,9 @@ class Averager:
                 )
 
     def _trained(self) -> list[torch.Tensor]:
-        trained = [parameter for parameter in self._hooks if parameter.requires_grad]
         owner = self._owner and self._owner()  # type: ignore[operator]
-        for parameter in trained:
-            if _registry.is_held(parameter, other_than=owner):
-                self._hooks.pop(parameter).remove()
-        return [parameter for parameter in trained if parameter in self._hooks]
+        trained = (parameter for parameter in self._hooks if parameter.requires_grad)
+        return [p for p in trained if not _registry.is_held(p, other_than=owner)]
 
     def _note(self, parameter: torch.Tensor) -> None:
         self._new.add(parameter)
@@ -155,6 +154,10 @@ class Averager:
         dist.all_reduce(copy, group=self._group)
         if copy is not tensor:
             tensor.copy_(copy.to(tensor.device))
+
+
+def is_averaged(parameter: torch.Tensor) -> bool:
+    return _registry.is_held(parameter) or any(parameter in it._hooks for it in _averagers)
 
 
 def _layout_of(gradient: torch.Tensor | None) -> int:

@@ -16,10 +16,13 @@ from torch import nn
 
 from shoal._compat import modules
 from shoal._compat.groups import has_backend
+from shoal._compat.tensors import backward_call
 from shoal._native import native
-from shoal.optim import _registry
+from shoal.optim import _registry, _strays
 from shoal.optim._averager import Averager
+from shoal.optim._eager import never_compiled
 from shoal.optim._living import living_modules
+from shoal.optim._parameters import is_plain
 
 _in_use: weakref.WeakSet["RestOfModel"] = weakref.WeakSet()
 
@@ -34,9 +37,8 @@ class RestOfModel:
         self._native, self._group = optimizer, group
         self._known: set[torch.Tensor] = set()
         self._buffers: dict[tuple[nn.Module, str], None] = {}
-        # Those that the next forward call may read and change, unlike BatchNorm's.
-        self._live_buffers: list[tuple[nn.Module, str]] = []
-        self._shares_after_backward = False
+        self._last_call = -1
+        self._all_go_on = True  # No rank is known to have made its last backward call.
 
     def knows(self, parameter: torch.Tensor) -> bool:
         return parameter in self._known
@@ -46,10 +48,11 @@ class RestOfModel:
         self._take_over(numbers)
         others: dict[torch.Tensor, None] = {}
         for root in self._common_roots(numbers):
+            _strays.watch(root, self._group, self.averager)
             ignored = modules.ignored_by_ddp(root)
             for name, parameter in root.named_parameters():
                 is_new = parameter not in self._known and name not in ignored
-                if is_new and _is_plain(parameter) and not _registry.is_held(parameter):
+                if is_new and is_plain(parameter) and parameter not in numbers:
                     others[parameter] = None
                 self._known.add(parameter)
             for prefix, module in root.named_modules():
@@ -57,37 +60,35 @@ class RestOfModel:
                     if f"{prefix}.{name}".lstrip(".") not in ignored:
                         self._buffers[module, name] = None
         self._known.update(numbers)
-        self._live_buffers = [
-            it for it in self._buffers if not modules.has_running_statistics(it[0])
-        ]
-        self._shares_after_backward = any(
-            name in modules.persistent_buffers(module) for module, name in self._live_buffers
-        )
-        self._unify([*others, *(getattr(*slot, None) for slot in self._buffers)], joins=False)
+        unheld = [parameter for parameter in others if not _registry.is_held(parameter)]
+        self._unify([*unheld, *(getattr(*slot, None) for slot in self._buffers)], joins=False)
         self.averager.add(others)
 
+    @never_compiled
     def after_backward(self) -> None:
         """DistributedDataParallel shares the buffers before each forward call."""
-        all_go_on = self.averager.after_backward()
-        if all_go_on and self._shares_after_backward and self._native.meet_to_share_buffers():
-            self._unify([getattr(*slot, None) for slot in self._live_buffers])
+        call = backward_call()
+        # The model's older optimizers have had their turn.
+        older = [
+            it for it in _in_use if it._last_call == call and any(map(it.knows, self._numbers))
+        ]
+        self._last_call = call
+        self._all_go_on = all(it._all_go_on for it in older) & self.averager.after_backward()
+        slots = [slot for slot in self._buffers if not any(slot in it._buffers for it in older)]
+        if slots and self._all_go_on:
+            self._all_go_on = self._native.meet_to_share_buffers()
+            if self._all_go_on:
+                self._unify([getattr(*slot, None) for slot in slots])
 
     def after_step(self) -> None:
-        if self._buffers:
-            differing = self._unify([getattr(*slot, None) for slot in self._buffers])
-            slots = {
-                slot for slot, differs in zip(self._buffers, differing, strict=True) if differs
-            }
-            self._shares_after_backward |= any(
-                getattr(*slot).is_cpu for slot in slots.intersection(self._live_buffers)
-            )
+        self._unify([getattr(*slot, None) for slot in self._buffers])
 
     def _take_over(self, numbers: Mapping[torch.Tensor, int]) -> None:
         """An optimizer that has lost all its parameters to this one leaves the model to it."""
         for older in list(_in_use):
             if older is not self and older._numbers.keys() <= numbers.keys():
                 older.averager.clear()
-                older._shares_after_backward = False
+                older._buffers = {}
                 _in_use.remove(older)
         self._numbers = numbers
         _in_use.add(self)
@@ -105,31 +106,27 @@ class RestOfModel:
         return [mine[key] for key in common if id(mine[key]) not in inner]
 
     @torch.no_grad()
-    def _unify(self, tensors: Sequence[Any], joins: bool = True) -> list[bool]:
-        """Returns which were sent. One whose shape differs between ranks is evidently each rank's.
+    def _unify(self, tensors: Sequence[Any], joins: bool = True) -> None:
+        """Sends rank 0's. One whose shape differs between ranks is evidently each rank's own.
 
         With `joins`, those of a device go in one call.
         """
         if not tensors:
-            return []
-        forms = [(it.shape, it.dtype, it.device.type) if _is_plain(it) else None for it in tensors]
+            return
+        forms = [(it.shape, it.dtype, it.device.type) if is_plain(it) else None for it in tensors]
         # A digest on a device would have to be waited for.
         digests = [
             form and it.is_cpu and native.digest_of(it)
             for it, form in zip(tensors, forms, strict=True)
         ]
         columns = zip(*self._share(list(zip(forms, digests, strict=True))), strict=True)
-        differing = []
-        for tensor, form, column in zip(tensors, forms, columns, strict=True):
-            is_alike = form is not None and all(theirs == form for theirs, _ in column)
-            differing.append(is_alike and (not tensor.is_cpu or len(set(column)) > 1))
         batches = defaultdict(list)
-        for number, (tensor, differs) in enumerate(zip(tensors, differing, strict=True)):
-            if differs and tensor.numel():
+        for number, (tensor, form, column) in enumerate(zip(tensors, forms, columns, strict=True)):
+            is_alike = form is not None and all(theirs == form for theirs, _ in column)
+            if is_alike and tensor.numel() and (not tensor.is_cpu or len(set(column)) > 1):
                 batches[(tensor.device, tensor.dtype) if joins else number].append(tensor)
         for batch in batches.values():
             self._broadcast(batch)
-        return differing
 
     def _broadcast(self, tensors: list[torch.Tensor]) -> None:
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
@@ -144,16 +141,6 @@ class RestOfModel:
         for tensor, part in zip(tensors, flat.split([it.numel() for it in tensors]), strict=True):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data.copy_(part.view(tensor.shape))
-
-
-def _is_plain(tensor: object) -> bool:
-    return (
-        isinstance(tensor, torch.Tensor)
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and not nn.parameter.is_lazy(tensor)
-        and tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_quantized)
-    )
 
 
 def _holders(among: list[nn.Module], numbers: Mapping[torch.Tensor, int]) -> list[nn.Module]:
@@ -178,6 +165,6 @@ def _outline(module: nn.Module, numbers: Mapping[torch.Tensor, int]) -> int:
         for prefix, inner in module.named_modules():
             yield f"{prefix} {modules.buffer_names(inner)}"
         for name, parameter in module.named_parameters():
-            yield f"{name} {numbers.get(parameter)} {_is_plain(parameter)}"
+            yield f"{name} {numbers.get(parameter)} {is_plain(parameter)}"
 
     return xxhash.xxh3_64_intdigest("\n".join(lines()).encode())

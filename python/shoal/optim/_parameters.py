@@ -168,3 +168,13 @@ def describe(parameter: torch.Tensor) -> str:
     if names:
         return f'parameter "{max(names, key=len)}"'
     return f"a parameter of shape {tuple(parameter.shape)}"
+
+
+def is_plain(tensor: object) -> bool:
+    return (
+        isinstance(tensor, torch.Tensor)
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not torch.nn.parameter.is_lazy(tensor)
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_quantized)
+    )
