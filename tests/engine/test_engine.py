@@ -321,3 +321,16 @@ def test_one_process_with_no_launcher(rank, size):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             shoal.initialize(**{"model": Model(), "config": config, **arguments})
+
+
+@on_ranks(2)
+def test_parameters_that_the_optimizer_is_not_given(rank, size):
+    model = nn.ParameterList([torch.zeros(1), torch.zeros(1)])
+    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1}
+    inside, outside = (torch.optim.SGD([parameter], 1) for parameter in model)
+    engine = shoal.initialize(model=model, optimizer=inside, config=config)[0]
+    engine.backward((3 * model[0] + 8 * rank * model[1]).sum())
+    with pytest.raises(RuntimeError, match="would train apart"):
+        outside.step()
+    engine.step()
+    assert (engine.get_global_grad_norm(), model[0].item()) == pytest.approx((5, -0.6))

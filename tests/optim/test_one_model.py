@@ -190,15 +190,15 @@ def test_two_optimizers_whose_parts_the_ranks_use_differently(rank, size):
 
 @on("shared-2")
 def test_parameters_that_move_to_torchs_optimizer_are_still_averaged(rank, size):
-    def run(with_ddp, kept):
+    def run(with_ddp):
         model = two_parts()
         wrapped = nn.parallel.DistributedDataParallel(model) if with_ddp else model
         package = torch.optim if with_ddp else shoal.optim
         optimizers = [package.Adam(model.parameters(), 0.1)]
         for step in range(4):
             if step == 1:
-                optimizers = [package.Adam(part.parameters(), 0.1) for part in model[:kept]]
-                optimizers.append(torch.optim.RMSprop(model[kept:].parameters()))
+                optimizers = [package.Adam(model[0].parameters(), 0.1)]
+                optimizers.append(torch.optim.RMSprop(model[1].parameters()))
                 gc.collect()
             wrapped(sample(rank, step), [0, 1]).square().sum().backward()
             for optimizer in optimizers:
@@ -206,31 +206,27 @@ def test_parameters_that_move_to_torchs_optimizer_are_still_averaged(rank, size)
             model.zero_grad()
         return model.state_dict()
 
-    for kept in (0, 1):
-        torch.testing.assert_close(run(False, kept), run(True, kept))
+    torch.testing.assert_close(run(False), run(True))
 
 
 @on("shared-2")
-def test_a_layer_that_joins_the_model_later_is_averaged_or_refused(rank, size):
-    def train_new_head(seed, clips):
+def test_a_parameter_that_nothing_averages_is_refused(rank, size):
+    def train_head(is_new, wrap=lambda layer: layer, **options):
         model = two_parts()
-        _ours = shoal.optim.SGD(model.parameters())
-        torch.manual_seed(seed)
-        model[1] = nn.Linear(4, 4).double()
-        theirs = torch.optim.SGD(model[1].parameters(), 0.1)
-        for step in range(2):
-            model[1](sample(rank, step)).square().sum().backward()
-            if clips:
-                nn.utils.clip_grad_norm_(model[1].parameters(), 0.1)
-            theirs.step()
-        return weights_of(model)
+        ours = shoal.optim.SGD(model.parameters(), **options)
+        if is_new:
+            model[1] = nn.Linear(4, 4).double()
+        else:
+            del ours
+        head, theirs = wrap(model[1]), torch.optim.SGD(model[1].parameters(), 0.1)
+        head(sample(rank, 0)).square().sum().backward()
+        theirs.step()
 
-    everyones = [None] * size
-    dist.all_gather_object(everyones, train_new_head(1, clips=False))
-    assert_same_bits(everyones[rank], everyones[0])
-    for seed, clips in ((rank, False), (1, True)):
+    for is_new in (False, True):
         with pytest.raises(RuntimeError, match="would train apart"):
-            train_new_head(seed, clips)
+            train_head(is_new)
+        train_head(is_new, nn.parallel.DistributedDataParallel)
+        train_head(is_new, sync_model=False)
 
 
 @on("shared-2")

@@ -92,6 +92,9 @@ class EngineReplica(Replica):
                 for parameter in self.trained:
                     if parameter.grad is None and parameter.requires_grad:
                         parameter.grad = torch.zeros_like(parameter)
+            is_plain = self.layout.stage == 0 and self.setup.dtype == "float32"
+            if is_plain and self.setup.max_grad_norm:
+                clip_grad_norm_(self.parameters, self.setup.max_grad_norm)
             self.optimizer.step()
             self.model.zero_grad()
             self.has_reduced = False

@@ -52,6 +52,7 @@ class Engine(nn.Module):
         self._window = Window()
         self._steps_scheduler = True
         self._gradients: Gradients | None = None
+        self._norm_with_others: torch.Tensor | None = None
         if self.optimizer is not None:
             self._gradients = gradients = Gradients(config, self.module, self.optimizer)
             self._watch(self.optimizer._parameters)
@@ -165,6 +166,7 @@ class Engine(nn.Module):
                 if parameter.grad is not None:
                     parameter.grad.div_(self._config[ACCUMULATION])
         gradients.fill_unused()
+        self._norm_with_others = self._setup.clip_with_others(self._config)
         self._correct_schedule()
         time_growth(optimizer, self._config)
 
@@ -322,7 +324,8 @@ class Engine(nn.Module):
 
     def get_global_grad_norm(self) -> float | None:
         """At the last boundary, before clipping."""
-        return self._optimizer.grad_norm
+        norm = self._norm_with_others
+        return self._optimizer.grad_norm if norm is None else norm.item()
 
     # What the config says
 

@@ -21,6 +21,8 @@ from shoal.engine._ranks import Ranks
 from shoal.engine._scripts_optimizer import Keys, connect
 from shoal.engine._split_model import SplitModel, move
 from shoal.engine._unsharded import UnshardedOptimizer, replace_parameters
+from shoal.optim import _strays
+from shoal.optim._averager import Averager
 from shoal.optim._parameters import find_fault
 
 
@@ -97,6 +99,22 @@ class Setup:
             keys = partial(_state_keys, self.optimizer, replacements)
             connect(plain, self.optimizer, store, keys)
             self.scripts_optimizer = plain
+            if ranks.size > 1:
+                _strays.watch(model, ranks.group)
+
+    def clip_with_others(self, config: Config) -> torch.Tensor | None:
+        """At stage 0 in float32, DeepSpeed clips by the norm of all the model's gradients."""
+        is_plain = config["zero_optimization.stage"] == 0 and config.dtype == torch.float32
+        limit = config["gradient_clipping"] if is_plain and config.is_deepspeeds else 0
+        others = [parameter for parameter in self.others if parameter.requires_grad]
+        if not (limit and others and self.optimizer):
+            return None
+        if self._ranks.size > 1:
+            averager = Averager(self._ranks.device_group)
+            averager.add(others)
+            averager.settle()
+            averager.clear()
+        return nn.utils.clip_grad_norm_([*self.optimizer._parameters, *others], limit)
 
     def _broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors if self._ranks.size > 1 else ():

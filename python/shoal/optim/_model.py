@@ -48,7 +48,7 @@ class RestOfModel:
         self._take_over(numbers)
         others: dict[torch.Tensor, None] = {}
         for root in self._common_roots(numbers):
-            _strays.watch(root, self._group, self.averager)
+            _strays.watch(root, self._group)
             ignored = modules.ignored_by_ddp(root)
             for name, parameter in root.named_parameters():
                 is_new = parameter not in self._known and name not in ignored

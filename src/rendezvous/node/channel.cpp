@@ -82,6 +82,11 @@ Channel::Status Channel::send(std::span<const std::byte> packet, int file) const
 }
 
 Channel::Status Channel::receive(std::span<std::byte> packet, Descriptor& file) const {
+  // Linux looks for a packet first and for a hang-up second, so it reports the end too early to one
+  // whose peer sends and closes in between. Asked again, it has the packet.
+  if (recv(socket_.get(), nullptr, 0, MSG_PEEK) < 0) {
+    return status_after_error("read from a local socket");
+  }
   Envelope envelope(packet.data(), packet.size());
   const ssize_t bytes = recvmsg(socket_.get(), &envelope.header, MSG_CMSG_CLOEXEC | MSG_TRUNC);
   if (bytes < 0) return status_after_error("read from a local socket");
