@@ -18,10 +18,14 @@ constexpr std::chrono::seconds longest_stall{5};
 constexpr std::int32_t no_more_buckets = -1;
 
 std::string_view name_of(Intent::Kind kind) {
-  constexpr std::array names{"backward()",           "step()",
-                             "a checkpoint",         "add_param_group()",
-                             "an edit of its state", "sharing buffers"};
+  constexpr std::array names{
+      "backward()",           "step()",          "a checkpoint", "add_param_group()",
+      "an edit of its state", "sharing buffers", "a norm"};
   return names.at(std::to_underlying(kind));
+}
+
+bool are_all(std::span<const Intent> intents, Intent::Kind kind) {
+  return std::ranges::count(intents, kind, &Intent::kind) == std::ssize(intents);
 }
 
 }  // namespace
@@ -59,8 +63,7 @@ Reducer::Pass& Reducer::open_pass(double factor) {
     opened.forgets_rounding = std::exchange(must_forget_rounding_, false);
     was_read_ = false;
     opened.given.resize(plan_.parameters().size());
-    changed_.notify_all();
-    if (!std::exchange(is_working_, true)) pool_.post([this] { work(); });
+    start_working();
   }
   return passes_.back();
 }
@@ -176,7 +179,46 @@ bool Reducer::finish_passes(GiveUp give_up) {
   end_pass();
   std::unique_lock lock(mutex_);
   const auto place = give_up == GiveUp::never ? Pause::Place::for_good : Pause::Place::read;
-  return pause(lock, place, give_up, [&] { return !is_working_; });
+  return pause(lock, place, give_up, [&] { return std::ranges::all_of(passes_, &Pass::is_probe); });
+}
+
+// Also for a probe that this rank has given up, which the others' next call ends.
+bool Reducer::await_idle(GiveUp give_up) {
+  if (!finish_passes(give_up)) return false;
+  std::unique_lock lock(mutex_);
+  return pause(lock, Pause::Place::read, give_up, [&] { return !is_working_; });
+}
+
+Reducer::Presence Reducer::probe_peers(GiveUp give_up) {
+  const bool is_idle = await_idle(give_up);
+  std::unique_lock lock(mutex_);
+  presence_.reset();
+  if (is_idle) {
+    Pass& probe = passes_.emplace_back();
+    probe.is_probe = probe.has_ended = true;
+    start_working();
+    pause(lock, Pause::Place::probe, give_up, [&] { return !is_working_; });
+  }
+  const bool is_deadlocked = deadlocked_at_ == progress_;
+  return presence_.value_or(is_deadlocked ? Presence::some_elsewhere : Presence::some_late);
+}
+
+void Reducer::run_probe() {
+  while (true) {
+    const auto intents = gather_values(meeting_place_, Intent{Intent::Kind::probe});
+    ++progress_;
+    std::unique_lock lock(mutex_);
+    if (!are_all(intents, Intent::Kind::probe)) {
+      presence_ = Presence::some_elsewhere;
+      return;
+    }
+    if (pin_pause(lock, pause_.place == Pause::Place::probe ? 0 : -1)) {
+      presence_ = Presence::all;
+      pause_.is_pinned = false;
+      return;
+    }
+    if (pause_.place != Pause::Place::probe) return;
+  }
 }
 
 GradientEdit Reducer::await_gradient(int parameter) {
@@ -186,7 +228,7 @@ GradientEdit Reducer::await_gradient(int parameter) {
 }
 
 std::vector<Intent> Reducer::meet(Intent intent) {
-  finish_passes();
+  await_idle(GiveUp::never);
   const bool was_read = std::exchange(was_read_, false);
   try {
     while (true) {
@@ -209,10 +251,9 @@ std::vector<Intent> Reducer::meet(Intent intent) {
 }
 
 bool Reducer::meet_to_share_buffers() {
-  finish_passes();
-  const auto intents = gather_values(meeting_place_, Intent{Intent::Kind::share_buffers});
-  return std::ranges::count(intents, Intent::Kind::share_buffers, &Intent::kind) ==
-         std::ssize(intents);
+  await_idle(GiveUp::never);
+  const Intent intent{Intent::Kind::share_buffers};
+  return are_all(gather_values(meeting_place_, intent), intent.kind);
 }
 
 void Reducer::refuse_early_read() {
@@ -230,7 +271,7 @@ std::vector<Intent> Reducer::share(Intent intent, std::vector<GradientEdit> edit
   std::vector<Intent> intents;
   do {
     intents = gather_values(meeting_place_, intent);
-  } while (std::ranges::contains(intents, Intent::Kind::share_buffers, &Intent::kind));
+  } while (std::ranges::max(intents, {}, &Intent::kind).kind >= Intent::Kind::share_buffers);
   const bool has_backward = std::ranges::count(intents, Intent::Kind::backward, &Intent::kind) != 0;
   for (std::size_t rank = 1; rank < intents.size(); ++rank) {
     if (!has_backward && intents[rank].kind != intents[0].kind) {
@@ -257,6 +298,12 @@ void Reducer::abort(const std::string& reason) {
   gradients_.abandon();
 }
 
+// Needs the lock.
+void Reducer::start_working() {
+  changed_.notify_all();
+  if (!std::exchange(is_working_, true)) pool_.post([this] { work(); });
+}
+
 void Reducer::work() {
   std::unique_lock lock(mutex_);
   while (!passes_.empty() && !failure_) {
@@ -264,8 +311,12 @@ void Reducer::work() {
     lock.unlock();
     std::exception_ptr failure;
     try {
-      share({Intent::Kind::backward}, std::move(pass.edits));
-      reduce_pass(pass);
+      if (pass.is_probe) {
+        run_probe();
+      } else {
+        share({Intent::Kind::backward}, std::move(pass.edits));
+        reduce_pass(pass);
+      }
     } catch (const Error& error) {
       // All ranks find a mismatch for themselves.
       if (error.kind() != ErrorKind::mismatch) abort(error.message());

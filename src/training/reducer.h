@@ -21,7 +21,9 @@ struct Intent {
     checkpoint,
     add_parameters,
     edit_state,
-    share_buffers
+    // These two pass unanswered if some rank does anything else.
+    share_buffers,
+    probe
   };
 
   Kind kind;
@@ -76,6 +78,9 @@ class Reducer {
   enum class GiveUp : std::uint8_t { never, on_deadlock, on_stall };
   // Returns whether this rank's passes have been reduced.
   bool finish_passes(GiveUp give_up = GiveUp::never);
+  // Finds out whether every rank has come to make this call. If not, it leaves no trace.
+  enum class Presence : std::uint8_t { all, some_elsewhere, some_late };
+  Presence probe_peers(GiveUp give_up);
   // For a caller that reads a gradient: finishes the passes, and returns the edit that is still to
   // be applied. The next meet() throws if it shows that only a part was read.
   GradientEdit await_gradient(int parameter);
@@ -107,12 +112,13 @@ class Reducer {
     std::vector<std::uint8_t> given;
     bool has_ended = false;
     bool forgets_rounding = false;
+    bool is_probe = false;      // It has no gradients, and only keeps its place in the order.
     bool is_postponed = false;  // In lockstep: the ranks' orders differ, so the rest comes last.
   };
 
   // Where the program waits for the reduction.
   struct Pause {
-    enum class Place : std::uint8_t { none, bucket, end_of_backward, read, for_good };
+    enum class Place : std::uint8_t { none, bucket, end_of_backward, read, probe, for_good };
 
     Place place = Place::none;
     std::uint64_t number = 0;
@@ -122,7 +128,10 @@ class Reducer {
 
   [[noreturn]] void refuse_early_read();
   void abort(const std::string& reason);
+  void start_working();
   void work();
+  bool await_idle(GiveUp give_up);
+  void run_probe();
   std::vector<Intent> share(Intent intent, std::vector<GradientEdit> edits);
   void reduce_pass(Pass& pass);
   void follow_rank_0(Pass& pass);
@@ -158,6 +167,7 @@ class Reducer {
   bool is_working_ = false;
   bool is_starved_ = false;  // The worker is waiting for this rank's backward.
   Pause pause_;
+  std::optional<Presence> presence_;
   std::exception_ptr failure_;
   std::size_t waiting_bytes_ = 0;
   std::atomic<std::uint64_t> progress_ = 1;

@@ -111,3 +111,12 @@ def test_a_new_optimizer_and_a_rank_that_uses_only_a_parameter_outside_it(layout
         ("hand_over", "adamw", False, False),
         ("backward", 2, (0b10011, 0b01011), True, "swapped"),
     )
+
+
+@on_each_route
+@pytest.mark.parametrize(
+    "then", [[("zero_grad", "optimizer")], [("assign", 1, ALL, True), ("clip_norm", 1.0, 2)]]
+)
+def test_one_ranks_norm_of_an_assigned_gradient_leaves_no_trace(layout, then):
+    steps = ("backward", 0), ("assign", 0, 0b01101), ("read_gradients", "norm 1", ALL, 0)
+    assert_agrees(layout, Setup(), *steps, *then)

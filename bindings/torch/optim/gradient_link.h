@@ -83,6 +83,7 @@ class GradientLink : public std::enable_shared_from_this<GradientLink> {
   };
   struct ResumeHook;
   using GiveUp = training::Reducer::GiveUp;
+  using Presence = training::Reducer::Presence;
 
   [[nodiscard]] training::Reducer& reducer() const { return core_.reducer(); }
   [[nodiscard]] auto indices() const {
@@ -102,7 +103,7 @@ class GradientLink : public std::enable_shared_from_this<GradientLink> {
   void decide(int index);
   void notice_assignment(int index);
   void notice_changes(bool keeps_values = false);
-  bool average_edits(GiveUp give_up);
+  void average_edits();
   void refresh_values(bool only_differing);
   void require_whole_gradient() const;
   at::Tensor norm_of_mean(int index, double order);

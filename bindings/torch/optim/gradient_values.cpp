@@ -216,12 +216,12 @@ at::Tensor GradientLink::values(int index) {
   return cell.values.layout() == at::kStrided ? cell.values.alias() : cell.values;
 }
 
-bool GradientLink::average_edits(GiveUp give_up) {
+void GradientLink::average_edits() {
+  guesses_.clear();
   notice_changes(true);
   deliver_deferred();
-  if (!reducer().finish_passes(give_up)) return false;
+  reducer().finish_passes();
   refresh_values(true);
-  return true;
 }
 
 void GradientLink::average(int index) {
@@ -229,7 +229,7 @@ void GradientLink::average(int index) {
   require_whole_gradient();
   GradientCell& cell = *parameters_[index].cell;
   cell.find_edit();
-  if (cell.may_differ) average_edits(GiveUp::never);
+  if (cell.may_differ) average_edits();
 }
 
 // Values that may differ are averaged first, since the norm may be for clipping. But it may also be
@@ -240,8 +240,11 @@ at::Tensor GradientLink::norm(int index, double order) {
   const auto cell = parameters_[index].cell;
   const auto own_norm = [&] { return norm_of(cell->values, order); };
   cell->find_edit();
-  if (cell->may_differ && !average_edits(GiveUp::on_stall)) {
-    return std::get<2>(guesses_.emplace_back(index, order, own_norm())).clone();
+  if (cell->may_differ) {
+    const Presence presence = reducer().probe_peers(GiveUp::on_stall);
+    if (presence == Presence::some_late) guesses_.emplace_back(index, order, own_norm());
+    if (presence != Presence::all) return own_norm();
+    average_edits();
   }
   if (cell->is_edited) return own_norm();
   if (has_deferred_) {
@@ -258,7 +261,10 @@ at::Tensor GradientLink::norm_of_mean(int index, double order) {
 }
 
 void GradientLink::check_guesses() {
-  for (const auto& [index, order, guess] : std::exchange(guesses_, {})) {
+  const auto guesses = std::exchange(guesses_, {});
+  if (guesses.empty() || reducer().probe_peers(GiveUp::never) != Presence::all) return;
+  average_edits();
+  for (const auto& [index, order, guess] : guesses) {
     const at::Tensor norm = norm_of_mean(index, order);
     TORCH_CHECK(norm.allclose(guess, 1e-5, 0, true),
                 "shoal: a gradient that was assigned or edited differs between the ranks, and the "
@@ -270,7 +276,7 @@ void GradientLink::check_guesses() {
 void GradientLink::scale(int index, const at::Tensor& factor, bool is_number) {
   const auto lock = enter();
   const at::NoGradGuard no_grad;
-  check_guesses();
+  if (!is_number) check_guesses();
   const Parameter& parameter = parameters_[index];
   GradientCell& cell = *parameter.cell;
   const bool is_edited = cell.find_edit();
