@@ -53,7 +53,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 
 @torch.no_grad()
-def _require_alike(strays: list[torch.Tensor], group: dist.ProcessGroup) -> None:
+def _require_alike(strays: list[nn.Parameter], group: dist.ProcessGroup) -> None:
     """It is too late to average: the program may have clipped each rank's own gradients."""
 
     def summary(tensor: torch.Tensor | None) -> str:
