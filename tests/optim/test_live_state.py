@@ -1,5 +1,6 @@
 """optimizer.state can be read, reset and edited, as torch's can."""
 
+import time
 from collections import defaultdict
 from unittest import mock
 
@@ -104,3 +105,14 @@ def test_a_new_group_does_not_look_at_the_earlier_parameters(rank, size):
     assert hashed.call_count < 50
     with pytest.raises(ValueError, match="more than one parameter group"):
         optimizer.add_param_group({"params": optimizer.param_groups[0]["params"][:1]})
+
+
+@on("shared-2", "gloo-2")
+def test_a_read_after_a_load_waits_for_a_slow_rank(rank, size):
+    weight = torch.nn.Parameter(torch.zeros(1000))
+    optimizer = shoal.optim.SGD([weight], momentum=0.5)
+    state = optimizer.state_dict() | {"state": {0: {"momentum_buffer": torch.ones(1000)}}}
+    write = optimizer.state.whole.write
+    optimizer.state.whole.write = lambda *entry: (time.sleep(0.3 * rank), write(*entry))
+    optimizer.load_state_dict(state)
+    assert optimizer.state[weight]["momentum_buffer"].eq(1).all()

@@ -228,6 +228,7 @@ class LiveState(MutableMapping[Any, Entry]):
         for key in edited:
             self.whole.write(self._numbers[key], key, self._open[key] or {})
             self._as_read[key] = digests[key]
+        self.whole.native.agree_on_state(0)  # No rank may read a peer's shard until it is written.
 
     @torch.no_grad()
     def refresh(self) -> None:
