@@ -116,3 +116,4 @@ def test_a_read_after_a_load_waits_for_a_slow_rank(rank, size):
     optimizer.state.whole.write = lambda *entry: (time.sleep(0.3 * rank), write(*entry))
     optimizer.load_state_dict(state)
     assert optimizer.state[weight]["momentum_buffer"].eq(1).all()
+    dist.barrier()  # The test's ranks end without waiting for readers.

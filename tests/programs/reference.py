@@ -77,6 +77,7 @@ class EngineReplica(Replica):
 
     micro_steps = 0
     has_reduced = False
+    before_assignment = None  # DeepSpeed keeps these if an assigned .grad is set to None.
 
     @property
     def is_boundary(self):
@@ -85,8 +86,14 @@ class EngineReplica(Replica):
     def run_backward(self, loss_of, syncs):
         super().run_backward(lambda model: loss_of(model) / self.setup.accumulation, syncs)
         self.has_reduced |= self.is_boundary
+        self.before_assignment = None
+
+    def edit_gradients(self, how, chosen):
+        self.before_assignment = self.before_assignment or {p: p.grad for p in self.trained}
+        super().edit_gradients(how, chosen)
 
     def step(self):
+        self.before_assignment = None
         if self.is_boundary:
             if self.layout.stage == 3 or any(p.grad is not None for p in self.trained):
                 for parameter in self.trained:
@@ -108,6 +115,11 @@ class EngineReplica(Replica):
         }.get(owner, stage < 2)
         if clears and not (stage == 1 and self.has_reduced):
             self.model.zero_grad(set_to_none or stage == 3)
+        elif owner == "by hand":
+            for parameter, gradient in (self.before_assignment or {}).items():
+                parameter.grad = gradient
+        if owner != "script's":
+            self.before_assignment = None
 
     def clipped(self):
         return self.trained

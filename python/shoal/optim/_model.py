@@ -36,7 +36,7 @@ class RestOfModel:
         self._numbers: Mapping[torch.Tensor, int] = {}
         self._native, self._group = optimizer, group
         self._known: set[torch.Tensor] = set()
-        self._buffers: dict[tuple[nn.Module, str], None] = {}
+        self._slots: dict[tuple[nn.Module, str], None] = {}
         self._last_call = -1
         self._all_go_on = True  # No rank is known to have made its last backward call.
 
@@ -58,10 +58,10 @@ class RestOfModel:
             for prefix, module in root.named_modules():
                 for name in modules.buffer_names(module):
                     if f"{prefix}.{name}".lstrip(".") not in ignored:
-                        self._buffers[module, name] = None
+                        self._slots[module, name] = None
         self._known.update(numbers)
         unheld = [parameter for parameter in others if not _registry.is_held(parameter)]
-        self._unify([*unheld, *(getattr(*slot, None) for slot in self._buffers)], joins=False)
+        self._unify([*unheld, *(getattr(*slot, None) for slot in self._slots)], joins=False)
         self.averager.add(others)
 
     @never_compiled
@@ -74,21 +74,21 @@ class RestOfModel:
         ]
         self._last_call = call
         self._all_go_on = all(it._all_go_on for it in older) & self.averager.after_backward()
-        slots = [slot for slot in self._buffers if not any(slot in it._buffers for it in older)]
+        slots = [slot for slot in self._slots if not any(slot in it._slots for it in older)]
         if slots and self._all_go_on:
             self._all_go_on = self._native.meet_to_share_buffers()
             if self._all_go_on:
                 self._unify([getattr(*slot, None) for slot in slots])
 
     def after_step(self) -> None:
-        self._unify([getattr(*slot, None) for slot in self._buffers])
+        self._unify([getattr(*slot, None) for slot in self._slots])
 
     def _take_over(self, numbers: Mapping[torch.Tensor, int]) -> None:
         """An optimizer that has lost all its parameters to this one leaves the model to it."""
         for older in list(_in_use):
             if older is not self and older._numbers.keys() <= numbers.keys():
                 older.averager.clear()
-                older._buffers = {}
+                older._slots = {}
                 _in_use.remove(older)
         self._numbers = numbers
         _in_use.add(self)
