@@ -29,6 +29,7 @@ class HostShards : public ClippedOnHost {
   void fill(std::span<const Input> values);
 
   HostGradients& gradients() final { return gradients_; }
+  [[nodiscard]] bool packs_moments() const final { return options_.pack_moments; }
   [[nodiscard]] Pacing pacing() const final { return is_offloaded() ? offloaded_pacing : Pacing(); }
   void grow(std::size_t bytes) final;
   [[nodiscard]] ShardServer::Reader reader(int parameter) const final;

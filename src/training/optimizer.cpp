@@ -44,11 +44,12 @@ Intent Optimizer::intent_to(Intent::Kind kind, const StepRequest& request) {
   commit();
   require_no_divergence();
   const WeightChanges mine = shards_->find_changes();
-  return {.kind = kind,
-          .rebound_parameter = request.rebound_parameter,
-          .settings = hash_of(request.settings, request.max_norm),
-          .has_weight_edits = mine.has_edits,
-          .has_forked = mine.has_forked};
+  return {
+      .kind = kind,
+      .rebound_parameter = request.rebound_parameter,
+      .settings = hash_of(request.settings, request.max_norm) + (shards_->packs_moments() ? 1 : 0),
+      .has_weight_edits = mine.has_edits,
+      .has_forked = mine.has_forked};
 }
 
 std::vector<int> Optimizer::step(const StepRequest& request) {

@@ -58,6 +58,7 @@ class Shards {
   [[nodiscard]] virtual Pacing pacing() const { return {}; }
   // Whether a step returns before its outcome is known.
   [[nodiscard]] virtual bool is_late() const { return false; }
+  [[nodiscard]] virtual bool packs_moments() const { return false; }
 
   // Makes room for the parameters that the plan has gained, whose weights take `bytes`.
   virtual void grow(std::size_t bytes) = 0;

@@ -44,6 +44,7 @@ class DeviceShards final : public training::Shards, public ShardTensors {
   training::GradientStore& gradients() override { return gradients_; }
   [[nodiscard]] training::Pacing pacing() const override { return {256 * mib, group_.size() > 1}; }
   [[nodiscard]] bool is_late() const override { return true; }
+  [[nodiscard]] bool packs_moments() const override { return options_.pack_moments; }
   void grow(std::size_t bytes) override;
   [[nodiscard]] training::ShardServer::Reader reader(int parameter) const override;
   void measure(std::span<const training::LocalParameter> locals) override;
