@@ -87,6 +87,9 @@ class EngineReplica(Replica):
         super().run_backward(lambda model: loss_of(model) / self.setup.accumulation, syncs)
         self.has_reduced |= self.is_boundary
         self.before_assignment = None
+        for parameter in self.parameters if self.layout.splits_weights else ():
+            if parameter.grad is None and parameter.requires_grad and parameter.dim():
+                parameter.grad = torch.zeros_like(parameter)
 
     def edit_gradients(self, how, chosen):
         self.before_assignment = self.before_assignment or {p: p.grad for p in self.trained}
