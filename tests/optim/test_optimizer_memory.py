@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from backend.checks import MIB, kernel_figure
-from ranks import exchange, nodes_of_ranks, on_ranks
+from ranks import exchange, nodes_of_ranks, on_ranks, wait_until
 from torch import nn
 from twins import Twins, bag
 
@@ -71,7 +71,8 @@ def test_deleted_optimizers_leave_nothing(rank, size):
     before, size_before = resources(), status_bytes("VmRSS")
     for _ in range(3):
         train()
-    assert resources() == before
+    # A rank serves its shards until its peers have dropped their optimizers too.
+    wait_until(lambda: all(now <= then for now, then in zip(resources(), before, strict=True)))
     assert status_bytes("VmRSS") - size_before < 20 * MIB
 
 

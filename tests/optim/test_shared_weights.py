@@ -192,7 +192,7 @@ def test_second_optimizer_takes_over(rank, size, deleted, first_loss_scale):
 
 @on(*SHARDED)
 def test_model_is_an_ordinary_one_after_its_optimizer_is_deleted(rank, size):
-    twins = Twins().train(2)
+    twins = Twins(sync_model=False).train(2)  # The ranks are going to train apart.
     twins.backward()
     del twins.optimizer
     gc.collect()
