@@ -16,7 +16,7 @@ LARGE = 256 * 1024
 # Unlike Adam's, these updates show a gradient of the wrong scale.
 MOMENTUM = {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.01}
 
-_OWN_OPTIONS = ("max_grad_norm", "process_group", "loss_scale", "max_skipped_steps")
+_OWN_OPTIONS = ("max_grad_norm", "sync_model", "process_group", "loss_scale", "max_skipped_steps")
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5}
 
 
