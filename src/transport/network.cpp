@@ -255,13 +255,17 @@ void Network::await_event(bool of_network, Milliseconds limit, std::unique_lock<
 // An acknowledgement proves that the peer has all that we sent, which closing a socket might
 // discard.
 void Network::close_links() {
-  const auto deadline = deadline_after(node_.has_failed() || !is_started_ ? 500ms : 10s);
+  // A process closes its groups one after another, and waits long for a silent host only once.
+  static std::atomic<Clock::time_point> hurries_until{};
+  const bool hurries = node_.has_failed() || !is_started_ || Clock::now() < hurries_until.load();
+  const auto deadline = deadline_after(hurries ? 500ms : 10s);
   while (!open_->links->take_leave() && Clock::now() < deadline) {
     node_.send_heartbeat();
     if (!advance() && open_->worker.arm()) {
       await_input(std::array{open_->worker.descriptor()}, 10ms);
     }
   }
+  if (!hurries && Clock::now() >= deadline) hurries_until = deadline_after(10s);
   traffic_.connections = open_->links->count();
   open_.reset();
 }
