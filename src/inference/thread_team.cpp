@@ -65,8 +65,9 @@ void ThreadTeam::wait_for_members() const {
 
 void ThreadTeam::serve(std::size_t member) {
   for (std::uint32_t seen = 0;; ++seen) {
-    // The leader may be waiting for another rank, however long that takes.
-    if (!comes_soon([&] { return posted_.load(std::memory_order_acquire) != seen; })) {
+    // The leader may be waiting for another rank, however long that takes. A load follows the
+    // wait, since ThreadSanitizer cannot see the one inside the C++ runtime.
+    while (!comes_soon([&] { return posted_.load(std::memory_order_acquire) != seen; })) {
       posted_.wait(seen);
     }
     if (call_ == nullptr) return;
